@@ -1,0 +1,126 @@
+"""Starts the benchmark's programs and profilers."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+MEMATTACH = ROOT / "target/release/memattach"
+WORKLOADS = ROOT / "fixtures/workloads"
+
+
+class Program:
+    """A program that prints `READY <pid>` and answers each line of input with one line."""
+
+    def __init__(self, command: Sequence[str | Path]) -> None:
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        assert self.process.stdout
+        self.pid = next(line for line in self.process.stdout if line.startswith("READY")).split()[1]
+
+    def ask(self) -> str:
+        assert self.process.stdin and self.process.stdout
+        print(file=self.process.stdin, flush=True)
+        return str(self.process.stdout.readline())
+
+    def seconds_per_batch(self, window: float) -> float:
+        """Total time over batches done, so that stalls count."""
+        began, batches = time.perf_counter(), 0
+        while time.perf_counter() - began < window:
+            float(self.ask())
+            batches += 1
+        return (time.perf_counter() - began) / batches
+
+    def __enter__(self) -> Program:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.process.kill()
+        self.process.wait()
+
+
+def workload_command(name: str, scratch: Path) -> list[str | Path]:
+    if name != "malloc_loop":
+        return [sys.executable, WORKLOADS / "workloads.py", name]
+    subprocess.run(["cc", "-O2", "-o", scratch / name, WORKLOADS / "malloc_loop.c"], check=True)
+    return [scratch / name]
+
+
+@dataclass
+class Capture:
+    folder: Path
+    process: subprocess.Popen[str]
+    seconds_to_recording: float
+
+    def summary(self) -> Any:
+        return json.loads((self.folder / "summary.json").read_text())
+
+
+@contextmanager
+def memattach(pid: str, folder: Path, *options: str) -> Iterator[Capture]:
+    """Records for as long as the block runs, or to the end of a `--duration`."""
+    began = time.perf_counter()
+    command: list[str | Path] = [MEMATTACH, pid, "-o", folder, "--overwrite", *options]
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+    assert process.stderr
+    line = process.stderr.readline()
+    assert line.startswith("Recording"), line
+    try:
+        yield Capture(folder, process, time.perf_counter() - began)
+    finally:
+        if "--duration" not in options:
+            process.send_signal(signal.SIGINT)
+        errors = process.communicate()[1]
+    assert process.returncode == 0, errors
+
+
+@contextmanager
+def memray(program: Program, scratch: Path) -> Iterator[None]:
+    def run(*arguments: str | Path) -> None:
+        tool = subprocess.Popen([sys.executable, "-m", "memray", *arguments, program.pid], stdout=subprocess.DEVNULL)
+        # memray's code runs only when the interpreter does.
+        while tool.poll() is None:
+            program.ask()
+        assert tool.returncode == 0
+
+    output = scratch / "memray.bin"
+    run("attach", "--native", "--force", "-o", output)
+    yield
+    run("detach")
+    assert output.stat().st_size > 1000, "memray recorded nothing"
+    output.unlink()
+
+
+@contextmanager
+def heaptrack(program: Program, scratch: Path) -> Iterator[None]:
+    """Ends the program, which is how heaptrack finishes."""
+    command: list[str | Path] = ["heaptrack", "-o", scratch / "heaptrack", "-p", program.pid]
+    tool = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    assert tool.stdout and program.process.stdin
+    assert any("injection finished" in line for line in tool.stdout), "heaptrack did not attach"
+    yield
+    program.process.stdin.close()
+    report = tool.communicate()[0]
+    counts = [int(line.split()[-1]) for line in report.splitlines() if line.strip().startswith("allocations:")]
+    assert counts and counts[0] > 0, "heaptrack recorded nothing"
+
+
+def private_bytes(pid: int) -> int:
+    """Resident memory, mapped files aside."""
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return sum(int(line.split()[1]) << 10 for line in lines if line.startswith(("RssAnon", "RssShmem")))
+
+
+def describe_machine() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    model = next(line.split(":")[1].strip() for line in lines if line.startswith("model name"))
+    return f"{os.cpu_count()} cores of {model}, Linux {os.uname().release}, Python {sys.version.split()[0]}"

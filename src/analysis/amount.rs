@@ -1,0 +1,53 @@
+//! An estimated number of bytes, with its uncertainty.
+
+use super::units;
+use crate::recording::Estimate;
+use std::fmt;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Amount {
+    pub bytes: f64,
+    pub variance: f64,
+}
+
+impl Amount {
+    /// The truth is this close to `bytes` about 19 times in 20.
+    pub fn error(self) -> f64 {
+        2.0 * self.variance.sqrt()
+    }
+
+    pub fn at_least(self) -> f64 {
+        self.bytes - self.error()
+    }
+}
+
+impl From<Estimate> for Amount {
+    fn from(estimate: Estimate) -> Self {
+        let variance = f64::from(estimate.variance);
+        Self { bytes: estimate.bytes as f64, variance: if variance.is_finite() { variance.max(0.0) } else { 0.0 } }
+    }
+}
+
+impl std::ops::AddAssign for Amount {
+    fn add_assign(&mut self, other: Self) {
+        self.bytes += other.bytes;
+        self.variance += other.variance;
+    }
+}
+
+impl std::iter::Sum for Amount {
+    fn sum<I: Iterator<Item = Self>>(amounts: I) -> Self {
+        let mut total = Self::default();
+        amounts.for_each(|amount| total += amount);
+        total
+    }
+}
+
+/// Such as `203 MiB ±9%`. An exact amount has no range.
+impl fmt::Display for Amount {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let percent = 100.0 * self.error() / self.bytes.max(1.0);
+        let range = if percent < 0.5 { String::new() } else { format!(" ±{percent:.0}%") };
+        formatter.pad(&format!("{}{range}", units::bytes(self.bytes)))
+    }
+}

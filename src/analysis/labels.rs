@@ -1,0 +1,200 @@
+//! What each frame is called in a picture, whose code it is, and whether it is mere plumbing.
+
+use super::names::{file_name, library_path, project_path, without_lists};
+use crate::recording::{Frame, FrameKind, Recording};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Role {
+    User,
+    Library,
+    Native,
+    Allocator,
+    /// Stands for other frames, folded or unknown.
+    Marker,
+}
+
+impl Role {
+    pub const ALL: [Self; 5] = [Self::User, Self::Library, Self::Native, Self::Allocator, Self::Marker];
+
+    pub fn description(self) -> &'static str {
+        match self {
+            Self::User => "your code",
+            Self::Library => "Python library",
+            Self::Native => "native code",
+            Self::Allocator => "allocator",
+            Self::Marker => "folded or unknown frames",
+        }
+    }
+}
+
+/// Frames that say nothing about why memory was allocated. In a mixed run, the last kind here names the fold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Plumbing {
+    /// Starting a thread, or passing a call on.
+    Calling,
+    Interpreter,
+    Dispatcher,
+    Import,
+}
+
+impl Plumbing {
+    pub fn marker(self) -> &'static str {
+        match self {
+            Self::Calling => "[call plumbing]",
+            Self::Interpreter => "[Python interpreter]",
+            Self::Dispatcher => "[PyTorch dispatcher]",
+            Self::Import => "[import machinery]",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Label {
+    pub name: String,
+    /// Such as `model.py:88` or `libc.so.6`; may be empty.
+    pub place: String,
+    pub role: Role,
+    pub plumbing: Option<Plumbing>,
+}
+
+impl Label {
+    pub fn marker(name: impl Into<String>) -> Self {
+        Self { name: name.into(), place: String::new(), role: Role::Marker, plumbing: None }
+    }
+
+    /// Name first, then place.
+    pub fn text(&self) -> String {
+        if self.place.is_empty() { self.name.clone() } else { format!("{}  {}", self.name, self.place) }
+    }
+}
+
+const THREAD_STARTS: [&str; 12] = [
+    "_start",
+    "__libc_start_main",
+    "__libc_start_call_main",
+    "libc_start_main_stage2",
+    "clone",
+    "clone3",
+    "__clone",
+    "__clone3",
+    "start_thread",
+    "execute_native_thread_routine",
+    "std::rt::lang_start_internal",
+    "std::rt::lang_start",
+];
+const DISPATCHER_PREFIXES: [&str; 14] = [
+    "c10::Dispatcher::",
+    "c10::impl::",
+    "c10::KernelFunction::",
+    "c10::callUnboxed",
+    "c10::TypedOperatorHandle",
+    "c10::detail::",
+    "c10::BoxedKernel::",
+    "torch::autograd::VariableType::",
+    "torch::ADInplaceOrView::",
+    "torch::autograd::THPVariable_",
+    "at::wrapper_",
+    "at::structured_",
+    "at::redispatch::",
+    "torch::autograd::TypeError_to_NotImplemented_",
+];
+/// Python frames that only pass a call on, by the end of their path and of their name.
+const CALL_WRAPPERS: [(&str, &str); 7] = [
+    ("torch/nn/modules/module.py", "_call_impl"),
+    ("torch/utils/_contextlib.py", "decorate_context"),
+    ("threading.py", "._bootstrap"),
+    ("threading.py", "._bootstrap_inner"),
+    ("threading.py", "Thread.run"),
+    ("<frozen runpy>", "_run_module_as_main"),
+    ("<frozen runpy>", "_run_code"),
+];
+const SYSTEM_FOLDERS: [&str; 4] = ["/usr/lib", "/lib", "/usr/include/", "/rustc/"];
+const STANDARD_NAMESPACES: [&str; 6] = ["std::", "core::", "alloc::", "__gnu_cxx::", "__rust", "operator new"];
+
+/// A label for each of the recording's frames.
+pub fn of(recording: &Recording) -> Vec<Label> {
+    let identities = || recording.processes.iter().map(|process| &process.identity);
+    let scripts = identities().filter_map(|identity| identity.command.iter().find(|word| word.ends_with(".py")));
+    let script_folders = scripts.filter_map(|script| Some(script.rsplit_once('/')?.0));
+    let context = Context {
+        roots: script_folders.chain(identities().map(|identity| identity.working_directory.as_str())).collect(),
+        interpreters: identities().filter_map(|identity| Some(identity.python.as_ref()?.1.as_str())).collect(),
+        executables: identities().map(|identity| identity.executable.as_str()).collect(),
+    };
+    recording.frames.iter().map(|frame| context.label(frame)).collect()
+}
+
+struct Context<'a> {
+    roots: Vec<&'a str>,
+    interpreters: Vec<&'a str>,
+    executables: Vec<&'a str>,
+}
+
+impl Context<'_> {
+    fn label(&self, frame: &Frame) -> Label {
+        match frame.kind {
+            FrameKind::Python => self.python(frame),
+            FrameKind::Native => self.native(frame),
+            FrameKind::Allocator => Label { role: Role::Allocator, ..Label::marker(&frame.name) },
+            FrameKind::Missing => Label::marker(&frame.name),
+        }
+    }
+
+    fn python(&self, frame: &Frame) -> Label {
+        let file = frame.file.as_deref().unwrap_or_default();
+        let in_library = library_path(file);
+        let path = in_library.unwrap_or_else(|| project_path(file, &self.roots));
+        let plumbing = in_library.and_then(|path| match path {
+            _ if path.starts_with("<frozen importlib") || path.starts_with("importlib/") => Some(Plumbing::Import),
+            _ if path == "torch/_ops.py" => Some(Plumbing::Dispatcher),
+            _ => CALL_WRAPPERS
+                .iter()
+                .any(|&(file, name)| path == file && frame.name.ends_with(name))
+                .then_some(Plumbing::Calling),
+        });
+        // Code made by `exec` or typed at a prompt has no file to send the user to.
+        let is_generated =
+            file.starts_with('<') && frame.name != "<module>" && !file.contains("input") && file != "<stdin>";
+        let role = if in_library.is_some() || is_generated { Role::Library } else { Role::User };
+        Label { name: frame.name.clone(), place: format!("{path}:{}", frame.line.unwrap_or(0)), role, plumbing }
+    }
+
+    fn native(&self, frame: &Frame) -> Label {
+        let module = frame.module.as_deref().unwrap_or_default();
+        let mut name = without_lists(&frame.name);
+        let is_libc =
+            ["libc.so", "libc-", "libpthread", "ld-"].iter().any(|prefix| file_name(module).starts_with(prefix));
+        let is_python = self.interpreters.contains(&module)
+            || (!self.interpreters.is_empty() && file_name(module).starts_with("python"));
+        let operator = name
+            .strip_prefix("at::_ops::")
+            .and_then(|rest| rest.strip_suffix("::call"))
+            .map(|op| format!("aten::{op}"));
+        let plumbing = match () {
+            _ if operator.is_some() => None,
+            _ if THREAD_STARTS.contains(&name.as_str()) || (is_libc && name.contains("+0x")) => Some(Plumbing::Calling),
+            _ if is_python => Some(Plumbing::Interpreter),
+            _ if name.starts_with("at::_ops::")
+                || DISPATCHER_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) =>
+            {
+                Some(Plumbing::Dispatcher)
+            }
+            _ => None,
+        };
+        let is_system =
+            |path: &str| SYSTEM_FOLDERS.iter().any(|folder| path.starts_with(folder)) || library_path(path).is_some();
+        let is_standard = STANDARD_NAMESPACES.iter().any(|prefix| name.starts_with(prefix))
+            || frame.file.as_deref().is_some_and(|file| is_system(file) || file.contains("/.cargo/registry/"));
+        // A library is the user's if its source is here; without Python, so is the program itself.
+        let is_own = frame.source.is_some() || (self.interpreters.is_empty() && self.executables.contains(&module));
+        let role = if is_own && !is_standard && !is_libc && plumbing.is_none() { Role::User } else { Role::Native };
+        let place = match (&frame.file, frame.line) {
+            (Some(file), Some(line)) if role == Role::User => format!("{}:{line}", project_path(file, &self.roots)),
+            (Some(file), Some(line)) => format!("{}:{line}", file_name(file)),
+            _ if name.starts_with(file_name(module)) => String::new(),
+            _ => file_name(module).to_owned(),
+        };
+        name = operator.unwrap_or(name);
+        Label { name, place, role, plumbing }
+    }
+}

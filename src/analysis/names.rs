@@ -1,0 +1,103 @@
+//! Shortens names and paths by rule, never by cutting.
+
+/// A C++ or Rust name without its template arguments and parameter lists.
+pub fn without_lists(name: &str) -> String {
+    let original = name;
+    // `<Vec<T> as Clone>::clone` is `Vec::clone`.
+    let unwrapped = name.strip_prefix('<').filter(|inner| !inner.starts_with("<<<")).and_then(|inner| {
+        let end = closing(inner)?;
+        let own_type = without_lists(&inner[..end]);
+        Some(format!("{}{}", own_type.split(" as ").next()?, &inner[end + 1..]))
+    });
+    let name = unwrapped.as_deref().unwrap_or(name).replace("(anonymous namespace)::", "");
+    let (mut short, mut rest) = (String::new(), name.as_str());
+    while let Some(character) = rest.chars().next() {
+        let operator = ["()", "<<=", "<<", "<=>", "<=", "<"].into_iter().find(|operator| rest.starts_with(operator));
+        let (kept, skipped) = match (character, operator) {
+            (_, Some(operator)) if short.ends_with("operator") => (operator.len(), 0),
+            ('<' | '(', _) => closing(&rest[1..]).map_or((1, 0), |end| (0, end + 2)),
+            _ => (character.len_utf8(), 0),
+        };
+        short.push_str(&rest[..kept]);
+        rest = &rest[kept + skipped..];
+    }
+    let short = short.replace(" const", "").replace("::::", "::");
+    let short = short.trim_end_matches([' ', '&', ':']).trim_end_matches("::operator()");
+    if short.is_empty() { original.to_owned() } else { short.to_owned() }
+}
+
+/// Where the bracket that was opened just before `text` closes.
+fn closing(text: &str) -> Option<usize> {
+    let (mut depth, bytes) = (0usize, text.as_bytes());
+    (0..bytes.len()).find(|&index| {
+        let is_operator = || index > 0 && (bytes[index - 1] == b'-' || bytes[..index].ends_with(b"operator"));
+        match bytes[index] {
+            b'<' | b'>' if is_operator() => {}
+            b'<' | b'(' => depth += 1,
+            b'>' | b')' if depth == 0 => return true,
+            b'>' | b')' => depth -= 1,
+            _ => {}
+        }
+        false
+    })
+}
+
+/// The path inside its installed package or the standard library, for a file that is not the user's own.
+pub fn library_path(path: &str) -> Option<&str> {
+    let after = |marker: &str| path.rsplit_once(marker).map(|(_, rest)| rest);
+    let in_standard_library = || {
+        let (version, rest) = after("/lib/python3.").or_else(|| after("/lib64/python3."))?.split_once('/')?;
+        version.trim_end_matches('t').parse::<u8>().ok().map(|_| rest)
+    };
+    let frozen = path.starts_with("<frozen ").then_some(path);
+    after("/site-packages/").or_else(|| after("/dist-packages/")).or_else(in_standard_library).or(frozen)
+}
+
+pub fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
+/// Relative to the first of `roots` that holds it; otherwise its last folder and its name.
+pub fn project_path<'a>(path: &'a str, roots: &[&str]) -> &'a str {
+    let inside = roots.iter().filter(|root| root.len() > 1).find_map(|root| path.strip_prefix(root)?.strip_prefix('/'));
+    let last_two = || path.rmatch_indices('/').nth(1).map_or(path, |(slash, _)| &path[slash + 1..]);
+    inside.unwrap_or_else(|| if path.starts_with('/') { last_two() } else { path }).trim_start_matches("./")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    #[test]
+    fn lists_fold_away() {
+        for (long, short) in [
+            ("at::(anonymous namespace)::add<std::pair<int, int> >(at::Tensor const&) const", "at::add"),
+            ("std::vector<int>::operator<<(int)", "std::vector::operator<<"),
+            ("run(int)::{lambda(long)#1}::operator()(long) const", "run::{lambda#1}"),
+            ("operator new(unsigned long)", "operator new"),
+            ("<alloc::vec::Vec<T> as core::clone::Clone>::clone", "alloc::vec::Vec::clone"),
+            ("alloc::vec::from_elem::<u8>", "alloc::vec::from_elem"),
+        ] {
+            assert_eq!(without_lists(long), short);
+        }
+    }
+
+    #[test]
+    fn paths_are_relative_to_their_package_or_project() {
+        assert_eq!(library_path("/v/lib/python3.12/site-packages/torch/nn/init.py"), Some("torch/nn/init.py"));
+        assert_eq!(library_path("/usr/lib/python3.14t/json/decoder.py"), Some("json/decoder.py"));
+        assert_eq!(library_path("/srv/lib/python3.x/app.py"), None);
+        assert_eq!(project_path("/srv/app/jobs/train.py", &["/", "/srv/app"]), "jobs/train.py");
+        assert_eq!(project_path("/srv/application/x/y.py", &["/srv/app"]), "x/y.py");
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn no_name_grows_or_vanishes(name in "(operator|[a<>():é -]){1,40}") {
+            prop_assert!((1..=name.len()).contains(&without_lists(&name).len()));
+        }
+    }
+}

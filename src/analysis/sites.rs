@@ -1,0 +1,99 @@
+//! Groups stacks by the line to blame: the innermost frame of the user's own code.
+
+use super::{Amount, Analysis, Label, Role, Selection};
+use crate::recording::{FrameId, FrameKind, Recording, StackId};
+use rustc_hash::FxHashMap;
+
+pub struct Site {
+    pub process: usize,
+    pub frame: FrameId,
+    pub stacks: Vec<StackId>,
+}
+
+pub fn of(recording: &Recording, labels: &[Label]) -> Vec<Site> {
+    // How well a frame would serve. Without any code of the user's, the nearest to it must do.
+    let rank = |frame: FrameId| match (recording.frames[frame as usize].kind, &labels[frame as usize]) {
+        (FrameKind::Python, Label { role: Role::User, .. }) => 5,
+        (_, Label { role: Role::User, .. }) => 4,
+        (FrameKind::Python, Label { plumbing: None, .. }) => 3,
+        (FrameKind::Native, label @ Label { plumbing: None, .. }) if !is_allocation_helper(label) => 2,
+        (FrameKind::Native | FrameKind::Python, _) => 1,
+        _ => 0,
+    };
+    let mut blamed: Vec<FrameId> = Vec::with_capacity(recording.nodes.len());
+    for node in &recording.nodes {
+        let outer = node.parent.map(|parent| blamed[parent as usize]);
+        blamed.push(outer.filter(|&outer| rank(outer) > rank(node.frame)).unwrap_or(node.frame));
+    }
+
+    let (mut sites, mut known) = (Vec::<Site>::new(), FxHashMap::default());
+    for (process, stacks) in recording.processes.iter().map(|process| &process.stacks).enumerate() {
+        for (stack, id) in stacks.iter().zip(0..) {
+            let frame = blamed[stack.node as usize];
+            // A comprehension or a lambda is on the same line as the statement that holds it.
+            let facts = &recording.frames[frame as usize];
+            let key = (process, &facts.file, facts.line, facts.line.is_none().then_some(&facts.name));
+            let index = *known.entry(key).or_insert_with(|| {
+                sites.push(Site { process, frame, stacks: Vec::new() });
+                sites.len() - 1
+            });
+            sites[index].stacks.push(id);
+        }
+    }
+    sites
+}
+
+/// Functions that every allocation passes through, whatever it is for.
+fn is_allocation_helper(label: &Label) -> bool {
+    let name = label.name.to_lowercase();
+    ["alloc", "operator new", "std::", "__gnu_cxx::", "empty", "make_storage", "c10::"]
+        .iter()
+        .any(|part| name.contains(part))
+}
+
+impl Site {
+    pub fn amount(&self, recording: &Recording, selection: &Selection) -> Amount {
+        self.stacks.iter().map(|&stack| selection.amount(&recording.processes[self.process], stack)).sum()
+    }
+
+    pub fn blocks(&self, recording: &Recording, selection: &Selection) -> u64 {
+        self.stacks
+            .iter()
+            .map(|&stack| selection.blocks(&recording.processes[self.process], stack))
+            .fold(0, u64::saturating_add)
+    }
+
+    /// The frames of its largest stack, outermost first.
+    pub fn main_stack(&self, recording: &Recording, selection: &Selection) -> Vec<FrameId> {
+        let process = &recording.processes[self.process];
+        let size = |stack: &&StackId| selection.amount(process, **stack).bytes as u64;
+        self.stacks
+            .iter()
+            .max_by_key(size)
+            .map_or(Vec::new(), |&stack| recording.frames_of(&process.stacks[stack as usize]))
+    }
+
+    /// The telling calls between this line and the allocator, in its largest stack.
+    pub fn calls(&self, analysis: &Analysis, selection: &Selection) -> Vec<String> {
+        let frames = self.main_stack(analysis.recording, selection);
+        let label = |frame: &FrameId| &analysis.labels[*frame as usize];
+        let own = label(&self.frame);
+        let inner = &frames[frames.iter().rposition(|frame| label(frame).place == own.place).map_or(0, |at| at + 1)..];
+        let Some((allocator, between)) = inner.split_last() else { return Vec::new() };
+        let named =
+            || between.iter().filter(|frame| label(frame).role != Role::Marker && !label(frame).name.contains("+0x"));
+        let telling = || named().filter(|frame| label(frame).plumbing.is_none());
+        // What the line called, the operator that did the work, and who asked the allocator.
+        let operator = telling().find(|frame| label(frame).name.starts_with("aten::"));
+        let is_outlined = |frame: &&FrameId| !analysis.recording.frames[**frame as usize].inlined;
+        let in_interpreter = || named().filter(is_outlined).rfind(|frame| !is_allocation_helper(label(frame)));
+        let asker = telling().rfind(is_outlined).or_else(in_interpreter);
+        let mut calls: Vec<String> = [telling().next(), operator, asker, Some(allocator)]
+            .into_iter()
+            .flatten()
+            .map(|frame| label(frame).name.clone())
+            .collect();
+        calls.dedup();
+        calls
+    }
+}

@@ -1,0 +1,102 @@
+//! Tells steady growth from warm-up, a saw-tooth and noise.
+
+use crate::recording::{Process, StackId};
+use rustc_hash::FxHashMap;
+
+/// Values at even steps through a recording.
+#[derive(Clone, Debug, Default)]
+pub struct Trend(pub Vec<f64>);
+
+impl Trend {
+    /// The resident bytes that each group of stacks held at the end of each epoch.
+    pub fn of_groups(process: &Process, groups: &[&[StackId]]) -> Vec<Self> {
+        let group_of: FxHashMap<StackId, usize> = groups
+            .iter()
+            .enumerate()
+            .flat_map(|(group, stacks)| stacks.iter().map(move |&stack| (stack, group)))
+            .collect();
+        let (mut trends, mut sums) = (vec![Self::default(); groups.len()], vec![0.0; groups.len()]);
+        let mut held = FxHashMap::default();
+        let mut epochs = process.history.buckets().iter().peekable();
+        let last_ms = process.history.buckets().last().map_or(0, |(start, _)| *start);
+        for time in (0..=last_ms).step_by(process.history.width_ms() as usize) {
+            for (stack, change) in epochs.next_if(|(start, _)| *start <= time).iter().flat_map(|(_, epoch)| &epoch.0) {
+                if let Some(&group) = group_of.get(stack) {
+                    sums[group] += change.resident as f64 - held.insert(stack, change.resident as f64).unwrap_or(0.0);
+                }
+            }
+            trends.iter_mut().zip(&sums).for_each(|(trend, sum)| trend.0.push(sum.max(0.0)));
+        }
+        trends
+    }
+
+    pub fn of_rss(process: &Process) -> Self {
+        Self(process.timeline.buckets().iter().map(|(_, interval)| interval.rss.low as f64).collect())
+    }
+
+    /// The values between two fractions of the recording; never none, unless there are none at all.
+    fn part(&self, from: f64, to: f64) -> impl Iterator<Item = f64> {
+        let index = |fraction: f64| (fraction * self.0.len() as f64) as usize;
+        self.0.iter().copied().skip(index(from)).take((index(to) - index(from)).max(1))
+    }
+
+    pub fn low(&self, from: f64, to: f64) -> f64 {
+        self.part(from, to).reduce(f64::min).unwrap_or(0.0)
+    }
+
+    pub fn high(&self, from: f64, to: f64) -> f64 {
+        self.part(from, to).reduce(f64::max).unwrap_or(0.0)
+    }
+
+    pub fn last(&self) -> f64 {
+        self.0.last().copied().unwrap_or(0.0)
+    }
+
+    fn deepest_fall(&self) -> f64 {
+        let step = |(high, fall): (f64, f64), &value: &f64| (high.max(value), fall.max(high - value));
+        self.0.iter().fold((0.0, 0.0), step).1
+    }
+
+    /// Whether it rose again and again, was still rising in the last third, and never gave most of it back.
+    pub fn is_growing(&self) -> bool {
+        let end = self.last();
+        let rises = self.0.windows(2).filter(|pair| pair[1] > pair[0] + 0.001 * end).count();
+        let only_rises = self.deepest_fall() <= 0.25 * end && end - self.high(0.0, 0.7) >= 0.08 * end;
+        // Temporaries of the same line may ride on top of a leak, so look at the floor too.
+        let floors = [0.25, 0.5, 0.75].map(|from| self.low(from, from + 0.25));
+        let floor_rises =
+            floors.windows(2).all(|pair| pair[1] - pair[0] >= 0.15 * floors[2]) && floors[2] >= 0.15 * end;
+        end > 0.0 && rises >= 3 && (only_rises || (floor_rises && floors[0] > 0.0))
+    }
+
+    /// How much it rose for good: by its floor, or else above everything in the first half.
+    pub fn lasting_rise(&self) -> f64 {
+        (self.low(0.75, 1.0) - self.low(0.0, 0.25)).max(self.last() - self.high(0.0, 0.5))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn grows(shape: impl Fn(f64) -> f64) -> bool {
+        Trend((1..=60).map(|step| shape(f64::from(step))).collect()).is_growing()
+    }
+
+    #[test]
+    fn leaks_grow() {
+        assert!(grows(|t| t));
+        assert!(grows(|t| (t / 14.0).floor()), "in steps");
+        assert!(grows(|t| (t - 50.0).max(0.0)), "from late on");
+        assert!(grows(|t| t + 100.0 * (t % 3.0)), "under larger temporaries");
+    }
+
+    #[test]
+    fn healthy_shapes_do_not() {
+        assert!(!grows(|t| t.min(30.0)), "warm-up");
+        assert!(!grows(|t| if t > 55.0 { 9.0 } else { 0.0 }), "one late block");
+        for period in 2..45 {
+            assert!(!grows(|t| t % f64::from(period)), "a saw-tooth of {period}");
+        }
+    }
+}

@@ -1,0 +1,191 @@
+//! Adds up the sampled blocks by stack: held now, held at the peak, and ever allocated.
+
+use super::events::BlockId;
+use crate::recording::{Band, Change, Epoch, Estimate, Held, StackId, Usage};
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::ops::Range;
+
+#[derive(Clone, Debug)]
+pub struct Block {
+    pub stack: StackId,
+    pub range: Range<u64>,
+    pub scale: f64,
+    /// The resident part, from 0 to 1.
+    pub share: f64,
+    /// False while `share` is only presumed.
+    pub is_weighed: bool,
+}
+
+/// A sum of samples. One that stands for `scale` blocks of `size` adds `size² × scale × (scale − 1)` to the variance.
+#[derive(Clone, Copy, Default)]
+struct Sum {
+    bytes: f64,
+    variance: f64,
+}
+
+impl Sum {
+    fn add(&mut self, sign: f64, size: f64, scale: f64) {
+        self.bytes += sign * size * scale;
+        self.variance += sign * size * size * scale * (scale - 1.0);
+    }
+
+    fn estimate(self) -> Estimate {
+        Estimate { bytes: self.bytes.round() as u64, variance: self.variance.max(0.0) as f32 }
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Holding {
+    samples: i64,
+    resident: Sum,
+    requested: Sum,
+    unweighed: f64,
+    blocks: f64,
+}
+
+impl Holding {
+    fn add(&mut self, sign: i64, block: &Block) {
+        let (size, factor) = ((block.range.end - block.range.start) as f64, sign as f64);
+        self.samples += sign;
+        self.resident.add(factor, size * block.share, block.scale);
+        self.requested.add(factor, size, block.scale);
+        self.unweighed += if block.is_weighed { 0.0 } else { factor * size * block.share * block.scale };
+        self.blocks += factor * block.scale;
+        if self.samples == 0 {
+            // Rounding errors must not outlive the blocks.
+            *self = Self::default();
+        }
+    }
+
+    fn held(&self) -> Held {
+        let (unweighed, blocks) = (self.unweighed.round() as u64, self.blocks.round() as u64);
+        Held { resident: self.resident.estimate(), requested: self.requested.estimate(), unweighed, blocks }
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Account {
+    holding: Holding,
+    allocated: Sum,
+    allocated_blocks: f64,
+    allocated_before_epoch: f64,
+    last_weighed_share: Option<f64>,
+}
+
+/// Which stacks have changed since each kind of hand-over.
+#[derive(Default)]
+struct Changed {
+    epoch: FxHashSet<StackId>,
+    usage: FxHashSet<StackId>,
+    peak: FxHashSet<StackId>,
+}
+
+#[derive(Default)]
+pub struct Books {
+    blocks: FxHashMap<BlockId, Block>,
+    accounts: Vec<Account>,
+    total: Holding,
+    changed: Changed,
+    peak_floor: f64,
+    peak_ms: u64,
+    peak_changes: FxHashMap<StackId, Held>,
+    tracked: Option<Band>,
+    allocated: f64,
+}
+
+impl Books {
+    pub fn block(&self, id: BlockId) -> Option<&Block> {
+        self.blocks.get(&id)
+    }
+
+    /// The best guess for a block of this stack that is freed before it can be weighed.
+    pub fn last_weighed_share(&self, stack: StackId) -> Option<f64> {
+        self.accounts.get(stack as usize)?.last_weighed_share
+    }
+
+    pub fn allocate(&mut self, id: BlockId, block: Block) {
+        let size = (block.range.end - block.range.start) as f64;
+        let account = self.account(block.stack);
+        account.allocated.add(1.0, size, block.scale);
+        account.allocated_blocks += block.scale;
+        self.allocated += size * block.scale;
+        self.insert(id, block);
+    }
+
+    pub fn insert(&mut self, id: BlockId, block: Block) {
+        self.post(1, &block);
+        self.blocks.insert(id, block);
+    }
+
+    pub fn remove(&mut self, id: BlockId) -> Option<Block> {
+        self.blocks.remove(&id).inspect(|block| self.post(-1, block))
+    }
+
+    pub fn set_share(&mut self, id: BlockId, share: f64) {
+        let is_news = self.blocks.get(&id).is_some_and(|block| !block.is_weighed || block.share != share);
+        if let Some(block) = is_news.then(|| self.remove(id)).flatten() {
+            self.insert(id, Block { share, is_weighed: true, ..block });
+        }
+    }
+
+    fn account(&mut self, stack: StackId) -> &mut Account {
+        if self.accounts.len() <= stack as usize {
+            self.accounts.resize(stack as usize + 1, Account::default());
+        }
+        &mut self.accounts[stack as usize]
+    }
+
+    fn post(&mut self, sign: i64, block: &Block) {
+        let account = self.account(block.stack);
+        account.holding.add(sign, block);
+        if block.is_weighed {
+            account.last_weighed_share = Some(block.share);
+        }
+        self.total.add(sign, block);
+        for changed in [&mut self.changed.epoch, &mut self.changed.usage, &mut self.changed.peak] {
+            changed.insert(block.stack);
+        }
+    }
+
+    /// Notes the present total for the timeline, and as the peak if it is one.
+    pub fn observe(&mut self, time_ms: u64) {
+        let now = Band::at(self.total.resident.bytes as u64);
+        self.tracked.get_or_insert(now).cover(now);
+        // The highest estimate would mostly be the luckiest one. So go by what is surely held.
+        let floor = self.total.resident.bytes - 2.0 * self.total.resident.variance.max(0.0).sqrt();
+        if floor > self.peak_floor || (self.peak_floor == 0.0 && self.total.samples > 0) {
+            (self.peak_floor, self.peak_ms) = (floor.max(0.0), time_ms);
+            let held = |stack: StackId| (stack, self.accounts[stack as usize].holding.held());
+            self.peak_changes.extend(self.changed.peak.drain().map(held));
+        }
+    }
+
+    /// The range of tracked bytes, and the bytes allocated, since the last call.
+    pub fn take_interval(&mut self) -> (Band, u64) {
+        let tracked = self.tracked.take().unwrap_or(Band::at(self.total.resident.bytes as u64));
+        (tracked, std::mem::take(&mut self.allocated) as u64)
+    }
+
+    pub fn take_epoch(&mut self) -> Epoch {
+        let change = |stack: StackId| {
+            let account = &mut self.accounts[stack as usize];
+            let before = std::mem::replace(&mut account.allocated_before_epoch, account.allocated.bytes);
+            let resident = account.holding.resident.estimate().bytes;
+            (stack, Change { resident, allocated: (account.allocated.bytes - before) as u64 })
+        };
+        Epoch(self.changed.epoch.drain().map(change).collect())
+    }
+
+    pub fn take_usage(&mut self) -> Vec<(StackId, Usage)> {
+        let usage = |stack: StackId| {
+            let account = &self.accounts[stack as usize];
+            let (allocated, allocated_blocks) = (account.allocated.estimate(), account.allocated_blocks.round() as u64);
+            (stack, Usage { held: account.holding.held(), allocated, allocated_blocks })
+        };
+        self.changed.usage.drain().map(usage).collect()
+    }
+
+    pub fn take_peak(&mut self) -> (u64, Vec<(StackId, Held)>) {
+        (self.peak_ms, self.peak_changes.drain().collect())
+    }
+}

@@ -1,0 +1,227 @@
+//! Chooses each stream's mean gap between samples, to learn the most for the time that threads spend waiting.
+//!
+//! A sample that stays allocated says who holds memory; one that is freed at once says little. So a stream
+//! whose blocks survive is sampled in proportion to what it holds, and the rest share the time budget.
+
+use crate::probe::channel::Stream;
+use rustc_hash::FxHashMap;
+
+/// The share of wall time that samples may take.
+const BUDGET: f64 = 0.006;
+/// What a sample costs after its thread has gone on, in seconds.
+const AFTERWORK: f64 = 15e-6;
+const FINEST_GAP: f64 = 65536.0;
+/// A stream's gap is at least its held bytes divided by this. That knows their total to about ±9%.
+const SAMPLES_PER_HOLDING: f64 = 256.0;
+/// The same for the whole process, which bounds the table of live samples.
+const SAMPLES_IN_ALL: f64 = 8192.0;
+/// Rates are averaged over about this many seconds.
+const MEMORY: f64 = 3.0;
+/// Unspent time that may be saved up, and the debt that surviving blocks may run up, in seconds.
+const MOST_CREDIT: f64 = 0.02;
+const TOLERATED_DEBT: f64 = 0.25;
+
+#[derive(Clone, Copy)]
+struct Flow {
+    /// The mean with which the running countdown was drawn.
+    gap: f64,
+    held: f64,
+    /// These three fade with time.
+    freed: f64,
+    samples: f64,
+    seconds: f64,
+}
+
+pub struct Governor {
+    flows: FxHashMap<Stream, Flow>,
+    held: f64,
+    /// Fading sums, whose ratio is the cost of a sample.
+    spent: f64,
+    samples: f64,
+    new_samples: f64,
+    credit: f64,
+    /// Samples a second for each busy stream.
+    fair_rate: f64,
+    boost: f64,
+    random: fastrand::Rng,
+}
+
+impl Governor {
+    pub fn new() -> Self {
+        Self {
+            flows: FxHashMap::default(),
+            held: 0.0,
+            spent: 10.0 * 50e-6,
+            samples: 10.0,
+            new_samples: 0.0,
+            credit: MOST_CREDIT,
+            fair_rate: 20.0,
+            boost: 1.0,
+            random: fastrand::Rng::new(),
+        }
+    }
+
+    pub fn first_countdowns(&mut self) -> Vec<u64> {
+        (0..Stream::COUNT).map(|_| self.exponential(FINEST_GAP)).collect()
+    }
+
+    fn exponential(&mut self, mean: f64) -> u64 {
+        (-mean * (1.0 - self.random.f64()).ln()).min((1u64 << 60) as f64) as u64
+    }
+
+    fn flow(&mut self, stream: Stream) -> &mut Flow {
+        self.flows.entry(stream).or_insert(Flow { gap: FINEST_GAP, held: 0.0, freed: 0.0, samples: 0.0, seconds: 0.0 })
+    }
+
+    /// Counts a sample, and returns how many blocks like it it stands for.
+    pub fn sampled(&mut self, stream: Stream, size: u64) -> f64 {
+        self.new_samples += 1.0;
+        let flow = self.flow(stream);
+        flow.samples += 1.0;
+        let scale = -1.0 / (-(size.max(1) as f64) / flow.gap).exp_m1();
+        flow.held += scale * size as f64;
+        self.held += scale * size as f64;
+        scale
+    }
+
+    /// `bytes` is the freed size times its sample's scale.
+    pub fn freed(&mut self, stream: Stream, bytes: f64) {
+        let flow = self.flow(stream);
+        flow.held = (flow.held - bytes).max(0.0);
+        flow.freed += bytes;
+        self.held = (self.held - bytes).max(0.0);
+    }
+
+    fn wanted_gap(&self, flow: &Flow) -> f64 {
+        let survival = flow.held / (flow.held + flow.freed).max(1.0);
+        // A new stream starts with a little allowance, so that a short burst is seen.
+        let allowance = self.fair_rate * self.boost * (flow.seconds + 0.25) + SAMPLES_PER_HOLDING * survival;
+        let gap = (flow.freed / allowance).max(flow.held / SAMPLES_PER_HOLDING).max(FINEST_GAP);
+        let overdraft = (-self.credit - TOLERATED_DEBT).max(0.0);
+        (gap * (overdraft / 0.05).exp2()).max(self.held / SAMPLES_IN_ALL)
+    }
+
+    /// The bytes until the stream's next sample.
+    pub fn next_countdown(&mut self, stream: Stream) -> u64 {
+        let flow = *self.flow(stream);
+        self.flow(stream).gap = self.wanted_gap(&flow);
+        self.redraw(stream)
+    }
+
+    /// A new countdown with the same mean. Exponential gaps have no memory, so this adds no bias.
+    pub fn redraw(&mut self, stream: Stream) -> u64 {
+        self.exponential(self.flows.get(&stream).map_or(FINEST_GAP, |flow| flow.gap))
+    }
+
+    /// Streams whose gap dates from busier times, and that may not be sampled soon enough to get a new one.
+    pub fn stale_streams(&self) -> Vec<Stream> {
+        self.flows
+            .iter()
+            .filter(|(_, flow)| flow.gap > 2.0 * self.wanted_gap(flow))
+            .map(|(&stream, _)| stream)
+            .collect()
+    }
+
+    /// Lets samples take this share of the time from now on.
+    pub fn spend(&mut self, share: f64) {
+        self.boost = (share / BUDGET).max(1.0);
+    }
+
+    /// `waited` is what threads really waited during the last `elapsed` seconds.
+    pub fn advance(&mut self, elapsed: f64, waited: f64) {
+        let fade = (-elapsed / MEMORY).exp();
+        let samples = std::mem::take(&mut self.new_samples);
+        // A thread that job control stopped in a probe reports a wait that was not our doing.
+        let spent = waited.min(samples * 0.01) + samples * AFTERWORK;
+        self.spent = self.spent * fade + spent;
+        self.samples = self.samples * fade + samples;
+        self.credit = (self.credit + BUDGET * self.boost * elapsed - spent).clamp(-4.0 * TOLERATED_DEBT, MOST_CREDIT);
+
+        // Quiet streams leave what they do not use to the busy ones.
+        let mut claims = 0.0;
+        for flow in self.flows.values_mut() {
+            flow.freed *= fade;
+            flow.samples *= fade;
+            flow.seconds = flow.seconds * fade + MEMORY * (1.0 - fade);
+            claims += (flow.samples / (flow.seconds + 0.25) / self.fair_rate).min(1.0);
+        }
+        let cost = (self.spent + 50e-6) / (self.samples + 1.0);
+        let thrift = (self.credit / 0.05).exp2().clamp(0.3, 1.0);
+        self.fair_rate = thrift * BUDGET / cost / claims.max(1.0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Feeds a governor blocks as a probe would, and adds up what the samples stand for.
+    struct Simulation {
+        governor: Governor,
+        countdowns: Vec<u64>,
+        waited: f64,
+    }
+
+    impl Simulation {
+        fn new(seed: u64) -> Self {
+            let mut governor = Governor { random: fastrand::Rng::with_seed(seed), ..Governor::new() };
+            Self { countdowns: governor.first_countdowns(), governor, waited: 0.0 }
+        }
+
+        /// Returns the estimate and its variance.
+        fn allocate(&mut self, stream: u16, size: u64, count: u64, keep: bool) -> (f64, f64) {
+            let (mut left, mut estimate, mut variance) = (count, 0.0, 0.0);
+            let countdown = &mut self.countdowns[usize::from(stream)];
+            while *countdown / size < left {
+                left -= *countdown / size + 1;
+                let scale = self.governor.sampled(Stream(stream), size);
+                estimate += scale * size as f64;
+                variance += (scale * scale - scale) * (size as f64).powi(2);
+                *countdown = self.governor.next_countdown(Stream(stream));
+                self.waited += 100e-6;
+                if !keep {
+                    self.governor.freed(Stream(stream), scale * size as f64);
+                }
+            }
+            *countdown -= left * size;
+            (estimate, variance)
+        }
+
+        fn tick(&mut self) -> f64 {
+            self.governor.advance(0.02, self.waited);
+            std::mem::take(&mut self.waited)
+        }
+    }
+
+    #[test]
+    fn churn_stays_within_the_budget_and_is_counted_without_bias() {
+        let (mut simulation, mut waited, mut estimate) = (Simulation::new(1), 0.0, 0.0);
+        for _ in 0..3000 {
+            estimate += (0..8).map(|stream| simulation.allocate(stream, 1 << 18, 100, false).0).sum::<f64>();
+            waited += simulation.tick();
+        }
+        assert!((0.5 * BUDGET..1.2 * BUDGET).contains(&(waited / 60.0)), "{waited}");
+        assert!((estimate / (3000.0 * 800.0 * f64::from(1 << 18)) - 1.0).abs() < 0.08);
+    }
+
+    #[test]
+    fn a_holding_beside_churn_is_known_to_a_fifth_and_its_range_is_honest() {
+        const HELD: u64 = 200 << 20;
+        for size in [64, 4096, 8 << 20] {
+            let covered = (0..100).filter(|&seed| {
+                let (mut simulation, mut estimate, mut variance) = (Simulation::new(seed), 0.0, 0.0);
+                for tick in 0..100 {
+                    simulation.allocate(1, 8 << 20, 20, false);
+                    if tick >= 75 {
+                        let (bytes, spread) = simulation.allocate(2, size, HELD / size / 25, true);
+                        (estimate, variance) = (estimate + bytes, variance + spread);
+                    }
+                    simulation.tick();
+                }
+                assert!(2.0 * variance.sqrt() < 0.2 * HELD as f64);
+                (estimate - HELD as f64).abs() <= 2.0 * variance.sqrt() + 1.0
+            });
+            assert!(covered.count() >= 88, "{size}");
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! Replays the sampler's events into the books, and hands the changes to the scribe every second.
+
+use super::books::{Block, Books};
+use super::events::{Batch, BlockId, Event, Sample};
+use super::scene::Stage;
+use super::scribe::Delivery;
+use super::stacks::Stacks;
+use super::weigher::{SMALLEST_WEIGHED, Weigher};
+use crate::recording::{Band, Interval, Progress, Update};
+use crate::target::residency::Pagemap;
+use rustc_hash::FxHashMap;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{Receiver, Sender};
+
+const EPOCH_MS: u64 = 100;
+const DELIVERY_MS: u64 = 1000;
+/// Above this size glibc takes every block fresh from the kernel, so it starts out untouched.
+const LARGEST_RECYCLED: u64 = 32 << 20;
+
+pub struct Ledger<'a> {
+    stage: &'a Stage,
+    scribe: Sender<Delivery>,
+    stacks: Stacks,
+    books: Books,
+    weigher: Weigher<'a>,
+    updates: Vec<Update>,
+    progress: Progress,
+}
+
+impl<'a> Ledger<'a> {
+    pub fn new(stage: &'a Stage, pagemap: Pagemap, scribe: Sender<Delivery>) -> Self {
+        let (stacks, weigher) = (Stacks::new(stage.scene()), Weigher::new(&stage.target.process, pagemap));
+        Self {
+            stage,
+            scribe,
+            stacks,
+            books: Books::default(),
+            weigher,
+            updates: Vec::new(),
+            progress: Progress::default(),
+        }
+    }
+
+    /// Returns when the sampler hangs up.
+    pub fn run(mut self, sampler: Receiver<Batch>) {
+        while let Ok(first) = sampler.recv() {
+            let batches: Vec<Batch> = [first].into_iter().chain(sampler.try_iter()).collect();
+            let shares = self.weigh_survivors(&batches);
+            let count = batches.len();
+            for (batch, number) in batches.into_iter().zip(1..) {
+                self.replay(batch, &shares, number == count);
+            }
+        }
+        let shares = self.weigher.weigh_all(&self.books);
+        self.set_shares(shares);
+        self.books.observe(self.progress.elapsed_ms);
+        self.close_epoch(self.progress.elapsed_ms);
+        self.deliver();
+    }
+
+    /// Weighs new blocks before they enter the books, so that an untouched one never counts towards the peak.
+    fn weigh_survivors(&mut self, batches: &[Batch]) -> FxHashMap<BlockId, f64> {
+        let mut survivors = FxHashMap::default();
+        for event in batches.iter().flat_map(|batch| &batch.events) {
+            match event {
+                Event::Allocated(sample) if needs_weighing(sample) => survivors.insert(sample.id, sample.range.clone()),
+                Event::Allocated(_) => None,
+                Event::Freed { id, .. } => survivors.remove(id),
+            };
+        }
+        let shares: FxHashMap<_, _> =
+            survivors.into_iter().filter_map(|(id, range)| Some((id, self.weigher.weigh_new(range)?))).collect();
+        if shares.is_empty() || self.stage.ending().is_none() { shares } else { FxHashMap::default() }
+    }
+
+    fn set_shares(&mut self, shares: Vec<(BlockId, f64)>) {
+        // Pages that an exiting process has given back say nothing about what it held.
+        if !shares.is_empty() && self.stage.ending().is_none() {
+            shares.into_iter().for_each(|(id, share)| self.books.set_share(id, share));
+        }
+    }
+
+    fn replay(&mut self, batch: Batch, shares: &FxHashMap<BlockId, f64>, is_current: bool) {
+        let (before, now) = (self.progress.elapsed_ms, batch.progress.elapsed_ms);
+        for event in batch.events {
+            match event {
+                Event::Allocated(sample) => self.allocate(&sample, shares.get(&sample.id).copied(), now),
+                Event::Freed { id, remains } => {
+                    let Some(block) = self.books.remove(id) else { continue };
+                    for (id, range) in remains {
+                        self.weigher.follow(id, range.end - range.start, now);
+                        self.books.insert(id, Block { range, ..block.clone() });
+                    }
+                }
+            }
+            self.books.observe(now);
+        }
+        self.stage.backlog.fetch_sub(batch.stack_bytes, Relaxed);
+        if is_current {
+            let shares = self.weigher.weigh_due(&self.books, now, batch.progress.rss_end);
+            self.set_shares(shares);
+        }
+        self.books.observe(now);
+
+        let (tracked, allocated) = self.books.take_interval();
+        self.updates
+            .push(Update::Interval(before, Interval { rss: Band::at(batch.progress.rss_end), tracked, allocated }));
+        self.updates.extend(batch.gap.map(|(from, to)| Update::Gap(from, to)));
+        self.progress = batch.progress;
+        if before / EPOCH_MS != now / EPOCH_MS {
+            self.close_epoch(before);
+        }
+        if before / DELIVERY_MS != now / DELIVERY_MS {
+            self.deliver();
+        }
+    }
+
+    fn allocate(&mut self, sample: &Sample, weighed: Option<f64>, now: u64) {
+        let Some(stack) = self.stacks.add(sample) else { return };
+        let size = sample.range.end - sample.range.start;
+        let weighed = if needs_weighing(sample) { weighed } else { Some(1.0) };
+        let starts_untouched = sample.call.kind.is_mapping() || size > LARGEST_RECYCLED;
+        let share = weighed.unwrap_or_else(|| match starts_untouched {
+            true => 0.0,
+            false => self.books.last_weighed_share(stack).unwrap_or(1.0),
+        });
+        let block =
+            Block { stack, range: sample.range.clone(), scale: sample.scale, share, is_weighed: weighed.is_some() };
+        self.books.allocate(sample.id, block);
+        if needs_weighing(sample) {
+            self.weigher.follow(sample.id, size, now);
+        }
+    }
+
+    fn close_epoch(&mut self, time_ms: u64) {
+        self.updates.push(Update::Epoch(time_ms, self.books.take_epoch()));
+    }
+
+    fn deliver(&mut self) {
+        let mut updates = std::mem::take(&mut self.updates);
+        let (peak_ms, peak) = self.books.take_peak();
+        updates.extend([
+            Update::Usage(self.books.take_usage()),
+            Update::Peak(peak_ms, peak),
+            Update::Progress(self.progress.clone()),
+        ]);
+        // The scribe only hangs up by panicking, which the session reports.
+        let _ =
+            self.scribe.send(Delivery { stacks: std::mem::take(&mut self.stacks.new), updates, warnings: Vec::new() });
+    }
+}
+
+fn needs_weighing(sample: &Sample) -> bool {
+    sample.call.kind.is_mapping() || sample.call.size >= SMALLEST_WEIGHED
+}

@@ -1,0 +1,74 @@
+//! What is loaded in the target. A sample keeps the scene of its own moment, whatever is unloaded later.
+
+use crate::probe::Probes;
+use crate::probe::channel::{Channel, Switch};
+use crate::pyframes::Runtime;
+use crate::recording::Ending;
+use crate::target::modules::{Modules, Target};
+use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, Mutex, PoisonError};
+
+#[derive(Clone)]
+pub struct Scene {
+    pub modules: Modules,
+    pub python: Option<Arc<Runtime>>,
+    /// A sample with a frame in here is nested in another probed call, and counted there.
+    pub probed_code: Vec<Range<u64>>,
+}
+
+impl Scene {
+    pub fn set_probes(&mut self, probes: &Probes) {
+        self.probed_code = probes.islands.iter().chain(&probes.plan.heap_functions).cloned().collect();
+    }
+}
+
+/// What the threads of a recording share.
+pub struct Stage {
+    pub target: Arc<Target>,
+    pub channel: Arc<Channel>,
+    /// Bytes of copied stacks that wait to be unwound.
+    pub backlog: AtomicUsize,
+    scene: Mutex<Arc<Scene>>,
+    /// A program may shut its embedded Python down and carry on.
+    python_was_down: bool,
+}
+
+impl Stage {
+    pub fn new(scene: Scene, channel: Arc<Channel>) -> Self {
+        let target = scene.modules.target.clone();
+        let python_was_down = scene.python.as_ref().is_some_and(|python| python.is_tearing_down(&target.process));
+        Self { target, channel, backlog: AtomicUsize::new(0), scene: Mutex::new(Arc::new(scene)), python_was_down }
+    }
+
+    pub fn scene(&self) -> Arc<Scene> {
+        self.scene.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    pub fn change_scene(&self, change: impl FnOnce(&mut Scene)) {
+        change(Arc::make_mut(&mut self.scene.lock().unwrap_or_else(PoisonError::into_inner)));
+    }
+
+    pub fn reread_modules(&self) {
+        // A process that has just died has no mappings, and its last samples still need the old ones.
+        if let Some(mappings) = self.target.process.mappings().ok().filter(|mappings| !mappings.is_empty()) {
+            self.change_scene(|scene| scene.modules = scene.modules.updated(&mappings));
+        }
+    }
+
+    /// Why nothing that is read from the target from now on may be believed.
+    pub fn ending(&self) -> Option<Ending> {
+        let process = &self.target.process;
+        let is_tearing_down = || self.scene().python.as_ref().is_some_and(|python| python.is_tearing_down(process));
+        if !self.python_was_down && is_tearing_down() {
+            return Some(Ending::Exiting);
+        }
+        match self.channel.switch(process) {
+            Switch::Ours => None,
+            Switch::Exited => Some(Ending::Exiting),
+            Switch::TakenOver => Some(Ending::TakenOver),
+            Switch::Gone if process.rss().is_some() => Some(Ending::Replaced),
+            Switch::Gone => Some(Ending::Vanished),
+        }
+    }
+}

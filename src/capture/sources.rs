@@ -1,0 +1,74 @@
+//! The target's source files, for the text of each line in a stack.
+
+use crate::pyframes::{Function, Scopes};
+use crate::recording::Frame;
+use crate::target::files::Files;
+use rustc_hash::FxHashMap;
+use std::cell::OnceCell;
+use std::path::Path;
+use std::time::SystemTime;
+
+const LARGEST_FILE: u64 = 8 << 20;
+const MOST_CACHED_BYTES: usize = 24 << 20;
+/// A longer line is generated or minified, and of no use to a reader.
+const LONGEST_LINE: usize = 1000;
+
+struct Source {
+    text: String,
+    is_newer: bool,
+    scopes: OnceCell<Scopes>,
+}
+
+pub struct Sources<'a> {
+    files: &'a Files,
+    process_started: SystemTime,
+    cache: FxHashMap<String, Option<Source>>,
+    cached_bytes: usize,
+}
+
+impl<'a> Sources<'a> {
+    pub fn new(files: &'a Files, process_started: SystemTime) -> Self {
+        Self { files, process_started, cache: FxHashMap::default(), cached_bytes: 0 }
+    }
+
+    fn get(&mut self, path: &str) -> Option<&Source> {
+        if !self.cache.contains_key(path) {
+            if self.cached_bytes > MOST_CACHED_BYTES {
+                (self.cache, self.cached_bytes) = Default::default();
+            }
+            let source = self.files.read(Path::new(path), LARGEST_FILE).ok().map(|(bytes, modified)| Source {
+                text: normalized(&bytes),
+                is_newer: modified > self.process_started,
+                scopes: OnceCell::new(),
+            });
+            self.cached_bytes += source.as_ref().map_or(0, |source| source.text.len());
+            self.cache.insert(path.to_owned(), source);
+        }
+        self.cache.get(path)?.as_ref()
+    }
+
+    pub fn add_text(&mut self, frame: &mut Frame) {
+        let Some((source, line)) = frame.file.as_ref().and_then(|file| self.get(file)).zip(frame.line) else { return };
+        let text = source.text.lines().nth((line as usize).wrapping_sub(1)).map(str::trim);
+        frame.source = text.filter(|text| (1..=LONGEST_LINE).contains(&text.len())).map(str::to_owned);
+        frame.source_is_newer = source.is_newer && frame.source.is_some();
+    }
+
+    pub fn qualified_name(&mut self, function: &Function) -> String {
+        match (!function.is_qualified).then(|| self.get(&function.file)).flatten() {
+            Some(source) => {
+                source.scopes.get_or_init(|| Scopes::scan(&source.text)).qualify(&function.name, function.first_line)
+            }
+            None => function.name.clone(),
+        }
+    }
+}
+
+/// As compilers see a file: no byte-order mark, and any line ending ends a line.
+fn normalized(bytes: &[u8]) -> String {
+    let bytes = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes);
+    // What is not UTF-8 is most often Latin-1, whose bytes are its code points.
+    let text =
+        String::from_utf8(bytes.to_vec()).unwrap_or_else(|_| bytes.iter().map(|&byte| char::from(byte)).collect());
+    text.replace("\r\n", "\n").replace('\r', "\n")
+}

@@ -1,0 +1,29 @@
+//! Copies the part of a waiting thread's stack that its frames are in.
+
+use crate::target::Memory;
+use crate::target::memory::{Snapshot, words};
+
+const LONGEST_COPY: u64 = 2 << 20;
+/// For a stack whose top is unknown: a coroutine's, or an alternate one for signals.
+const BLIND_COPY: u64 = 64 << 10;
+const DEEPEST_STACK: u64 = 64 << 20;
+const USER_CODE_SEGMENT: u64 = 0x33;
+
+/// `main_top` is the main thread's first stack pointer. Other threads have their thread pointer atop their stack.
+pub fn copy(memory: &impl Memory, sp: u64, thread_pointer: u64, main_top: u64) -> Vec<Snapshot> {
+    let tops = [thread_pointer, main_top.saturating_add(16)];
+    let depth =
+        |sp: u64| tops.into_iter().filter_map(|top| top.checked_sub(sp)).filter(|&depth| depth < DEEPEST_STACK).min();
+    let take = |sp| Snapshot::take(memory, sp, depth(sp).map_or(BLIND_COPY, |depth| depth.min(LONGEST_COPY)) as usize);
+    let first = take(sp);
+    if tops.contains(&first.end()) {
+        return vec![first];
+    }
+    // Perhaps a signal handler on its own stack. Its frame holds rsp, rip, the flags and the code segment in a row.
+    let saved: Vec<u64> = words(&first.bytes).take(BLIND_COPY as usize / 8).collect();
+    let is_elsewhere = |sp: u64| depth(sp).is_some() && !(first.start..first.end()).contains(&sp);
+    let interrupted = saved.windows(4).find(|row| row[3] & 0xffff == USER_CODE_SEGMENT && is_elsewhere(row[0]));
+    // From the red zone on, where a leaf function keeps its saved registers.
+    let second = interrupted.map(|row| take(row[0].saturating_sub(128)));
+    [first].into_iter().chain(second).collect()
+}

@@ -1,0 +1,121 @@
+//! Keeps finding out how much of each large live block takes memory, within a small share of one processor.
+
+use super::books::Books;
+use super::events::BlockId;
+use crate::target::residency::Pagemap;
+use crate::target::{PAGE, Process};
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+/// An allocator's own bookkeeping touches the pages of smaller heap blocks.
+pub const SMALLEST_WEIGHED: u64 = 2 * PAGE;
+
+const TIME_SHARE: f64 = 0.003;
+const MOST_SAVED: f64 = 0.05;
+/// How many pages of one block are looked at: while recording, and at its end.
+const QUICK_PAGES: u64 = 512;
+const CLOSING_PAGES: u64 = 1 << 16;
+const CLOSING_TIME: Duration = Duration::from_millis(300);
+/// Partly resident blocks of this size are weighed again whenever RSS has risen by as much.
+const LARGE: u64 = 1 << 20;
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Appointment {
+    due_ms: u64,
+    born_ms: u64,
+    id: BlockId,
+}
+
+pub struct Weigher<'a> {
+    process: &'a Process,
+    pagemap: Pagemap,
+    calendar: BinaryHeap<Reverse<Appointment>>,
+    /// Large blocks that were not wholly resident when last weighed.
+    filling: Vec<BlockId>,
+    credit: f64,
+    last_ms: u64,
+    rss_when_weighed: u64,
+}
+
+impl<'a> Weigher<'a> {
+    pub fn new(process: &'a Process, pagemap: Pagemap) -> Self {
+        Self {
+            process,
+            pagemap,
+            calendar: BinaryHeap::new(),
+            filling: vec![],
+            credit: MOST_SAVED,
+            last_ms: 0,
+            rss_when_weighed: 0,
+        }
+    }
+
+    fn weigh(&mut self, range: Range<u64>, most_pages: u64) -> Option<f64> {
+        let began = Instant::now();
+        let share = self.pagemap.share(self.process, range, most_pages).ok();
+        self.credit -= began.elapsed().as_secs_f64();
+        share
+    }
+
+    /// `None` if there is no time for it now; it is then weighed later.
+    pub fn weigh_new(&mut self, range: Range<u64>) -> Option<f64> {
+        (self.credit > -MOST_SAVED).then(|| self.weigh(range, QUICK_PAGES))?
+    }
+
+    pub fn follow(&mut self, id: BlockId, size: u64, now_ms: u64) {
+        self.calendar.push(Reverse(Appointment { due_ms: now_ms + 1, born_ms: now_ms, id }));
+        if size >= LARGE {
+            self.filling.push(id);
+        }
+    }
+
+    /// New shares for the blocks whose turn it is.
+    pub fn weigh_due(&mut self, books: &Books, now_ms: u64, rss: u64) -> Vec<(BlockId, f64)> {
+        let elapsed = (now_ms - std::mem::replace(&mut self.last_ms, now_ms)) as f64 / 1000.0;
+        self.credit = (self.credit + TIME_SHARE * elapsed).min(MOST_SAVED);
+        let mut shares = Vec::new();
+
+        self.filling.retain(|&id| books.block(id).is_some_and(|block| block.share < 1.0 || !block.is_weighed));
+        self.rss_when_weighed = self.rss_when_weighed.min(rss);
+        if rss >= self.rss_when_weighed + LARGE && self.credit > 0.0 {
+            self.rss_when_weighed = rss;
+            // The newest first: they are the likeliest to be filling up.
+            for id in self.filling.clone().into_iter().rev().take(64) {
+                shares.extend(
+                    books.block(id).and_then(|block| Some((id, self.weigh(block.range.clone(), QUICK_PAGES)?))),
+                );
+            }
+        }
+        while self.credit > 0.0 && self.calendar.peek().is_some_and(|next| next.0.due_ms <= now_ms) {
+            let Some(Reverse(Appointment { born_ms, id, .. })) = self.calendar.pop() else { break };
+            let Some(block) = books.block(id) else { continue };
+            let is_settled = block.is_weighed && block.share >= 1.0;
+            // Only `madvise` changes a wholly resident block, so a young one need not be looked at again.
+            let share = if is_settled && now_ms - born_ms < 1000 {
+                Some(1.0)
+            } else {
+                self.weigh(block.range.clone(), QUICK_PAGES)
+            };
+            shares.extend(share.map(|share| (id, share)));
+            let wait = if share == Some(1.0) { (3 * (now_ms - born_ms)).max(2000) } else { (now_ms - born_ms) / 2 };
+            self.calendar.push(Reverse(Appointment { due_ms: now_ms + wait.max(1), born_ms, id }));
+        }
+        shares
+    }
+
+    /// Every live block once more, the largest first and more closely, for as long as time allows.
+    pub fn weigh_all(&mut self, books: &Books) -> Vec<(BlockId, f64)> {
+        let live =
+            |appointment: Reverse<Appointment>| Some((appointment.0.id, books.block(appointment.0.id)?.range.clone()));
+        let mut blocks: Vec<_> = self.calendar.drain().filter_map(live).collect();
+        blocks.sort_by_key(|(_, range)| Reverse(range.end - range.start));
+        let began = Instant::now();
+        let weigh = |(id, range)| {
+            let most_pages = if began.elapsed() < CLOSING_TIME / 2 { CLOSING_PAGES } else { QUICK_PAGES };
+            Some((id, self.weigh(range, most_pages)?))
+        };
+        blocks.into_iter().take_while(|_| began.elapsed() < CLOSING_TIME).filter_map(weigh).collect()
+    }
+}

@@ -1,0 +1,56 @@
+//! The commands: arguments in, library calls, messages out.
+
+mod attach;
+mod capture_folder;
+mod demo;
+mod progress;
+mod report;
+mod terminal;
+mod values;
+
+use clap::{Parser, Subcommand};
+use std::process::ExitCode;
+
+/// Finds the line that holds a running program's memory. Nothing is restarted, edited or installed.
+#[derive(Parser)]
+#[command(
+    version,
+    args_conflicts_with_subcommands = true,
+    subcommand_negates_reqs = true,
+    arg_required_else_help = true,
+    after_help = "Examples:\n  memattach 1234 --duration 60\n  memattach demo"
+)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    attach: attach::Arguments,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Render a capture again, in another format or view
+    Report(report::Arguments),
+    /// Start a small leaky program, record it and show the result
+    Demo(demo::Arguments),
+    /// The demo's program where there is no Python
+    #[command(hide = true)]
+    DemoProgram,
+}
+
+pub fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    let result = match arguments.command {
+        None => attach::run(arguments.attach),
+        Some(Command::Report(arguments)) => report::run(arguments),
+        Some(Command::Demo(arguments)) => demo::run(arguments),
+        Some(Command::DemoProgram) => demo::leak_natively(),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            terminal::tell(&format!("memattach: {error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}

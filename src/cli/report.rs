@@ -1,0 +1,91 @@
+//! `memattach report`
+
+use super::capture_folder::give_to_caller;
+use super::terminal;
+use crate::analysis::{Analysis, Measure, Selection, View};
+use crate::recording::{self, FILE_NAME};
+use crate::report::{self, Format, Options};
+use anyhow::{Context, Result, bail};
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+/// A tag and a rank each add a level.
+const DEEPEST_CAPTURE: usize = 2;
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  memattach report memattach-train.py-1234-* --format svg --view peak -o peak.svg")]
+pub struct Arguments {
+    /// A capture's folder, or its recording file
+    #[arg(value_name = "DIR")]
+    capture: PathBuf,
+    /// What to make
+    #[arg(short, long, value_enum, default_value_t)]
+    format: Format,
+    /// Which memory to show
+    #[arg(long, value_enum, default_value_t)]
+    view: View,
+    /// How to count it; the allocated view is always requested bytes
+    #[arg(long, value_enum, default_value_t)]
+    measure: Measure,
+    /// The file to write [default: standard output]
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let path = find_recording(&arguments.capture)?;
+    let recording = recording::read(&path)?;
+    let analysis = Analysis::new(&recording);
+    // The other formats carry their warnings inside.
+    if matches!(arguments.format, Format::Folded | Format::Svg) {
+        analysis.warnings.iter().for_each(|warning| terminal::tell(&format!("Warning: {warning}")));
+    }
+    let selection = Selection { view: arguments.view, measure: arguments.measure };
+    let Some(output) = arguments.output.filter(|output| output != Path::new("-")) else {
+        return terminal::print(&report::render(&analysis, arguments.format, &terminal::options(selection)));
+    };
+    let identity = |path| fs::metadata(path).map(|file| (file.dev(), file.ino())).ok();
+    if identity(&output) == identity(&path) {
+        bail!("{} is the recording itself\nNothing was changed. Give -o another file.", output.display());
+    }
+    let (text, is_new) =
+        (report::render(&analysis, arguments.format, &Options { selection, ..Options::default() }), !output.exists());
+    let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&output);
+    file.and_then(|mut file| file.write_all(text.as_bytes()))
+        .with_context(|| format!("cannot write {}", output.display()))?;
+    if is_new {
+        give_to_caller(&output);
+    }
+    Ok(())
+}
+
+fn find_recording(path: &Path) -> Result<PathBuf> {
+    if !path.is_dir() {
+        return Ok(path.to_owned());
+    }
+    let mut found = recordings_below(path, DEEPEST_CAPTURE);
+    found.sort();
+    match &found[..] {
+        [only] => Ok(only.clone()),
+        [] => bail!("there is no {FILE_NAME} in {}\nGive the folder that a capture wrote.", path.display()),
+        several => {
+            let folders: Vec<_> = several
+                .iter()
+                .filter_map(|file| file.parent())
+                .map(|folder| format!("  {}", folder.display()))
+                .collect();
+            bail!("{} holds {} captures\nName one of them:\n{}", path.display(), several.len(), folders.join("\n"))
+        }
+    }
+}
+
+fn recordings_below(folder: &Path, depth: usize) -> Vec<PathBuf> {
+    let own = folder.join(FILE_NAME);
+    if own.is_file() {
+        return vec![own];
+    }
+    let entries = (depth > 0).then(|| fs::read_dir(folder).ok()).flatten().into_iter().flatten().flatten();
+    entries.flat_map(|entry| recordings_below(&entry.path(), depth - 1)).collect()
+}

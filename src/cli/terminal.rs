@@ -1,0 +1,35 @@
+//! Writing to the user. A closed pipe or terminal must never cost a capture.
+
+use crate::analysis::Selection;
+use crate::report::{Options, printable};
+use anyhow::{Context, Result};
+use std::io::{self, ErrorKind, IsTerminal, Write};
+
+const WIDEST: usize = 120;
+
+/// To standard error. The message may hold names from the target.
+pub fn tell(message: &str) {
+    let lines: Vec<String> = message.lines().map(printable).collect();
+    let _ = writeln!(io::stderr(), "{}", lines.join("\n"));
+}
+
+pub fn print(text: &str) -> Result<()> {
+    match io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        result => result.context("cannot write to standard output"),
+    }
+}
+
+/// How text should look on standard output.
+pub fn options(selection: Selection) -> Options {
+    let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
+    let measured = terminal_size::terminal_size_of(io::stdout()).map(|(width, _)| usize::from(width.0));
+    let width = measured.or_else(|| variable("COLUMNS")?.parse().ok());
+    Options {
+        selection,
+        width: width.map_or(Options::default().width, |width| width.clamp(30, WIDEST)),
+        colour: io::stdout().is_terminal()
+            && variable("NO_COLOR").is_none()
+            && variable("TERM").is_some_and(|term| term != "dumb"),
+    }
+}

@@ -1,0 +1,40 @@
+//! Parsers for the values of options.
+
+use std::time::Duration;
+
+const LONGEST: Duration = Duration::from_secs(10 * 365 * 86400);
+
+pub fn duration(text: &str) -> Result<Duration, &'static str> {
+    let bare_seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let parsed = bare_seconds.or_else(|| humantime::parse_duration(text).ok());
+    // To humantime, `5M` is five months.
+    let is_sane = |duration: &Duration| !duration.is_zero() && *duration <= LONGEST && !text.contains('M');
+    parsed.filter(is_sane).ok_or("give a time above zero, such as 60, 90s, 5m or 1h30m")
+}
+
+pub fn pid(text: &str) -> Result<i32, &'static str> {
+    text.parse().ok().filter(|&pid| pid > 0).ok_or("give a process ID (`ps` or `pgrep` shows them) or a command")
+}
+
+/// It becomes a folder's name.
+pub fn tag(text: &str) -> Result<String, &'static str> {
+    let is_plain = !matches!(text, "" | "." | "..") && !text.contains(|c: char| c == '/' || c.is_control());
+    is_plain.then(|| text.to_owned()).ok_or("give a plain name without slashes, such as baseline")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn durations_read_as_documented() {
+        let seconds = |text| duration(text).map(|duration| duration.as_secs_f64());
+        assert_eq!(
+            ["60", "90s", "5m", "1h30m", "0.5", "200ms"].map(seconds),
+            [60.0, 90.0, 300.0, 5400.0, 0.5, 0.2].map(Ok)
+        );
+        assert!(
+            ["", "0", "-3", "soon", "nan", "inf", "1e30", "5M", "3 parsecs"].iter().all(|text| duration(text).is_err())
+        );
+    }
+}

@@ -1,0 +1,24 @@
+//! A memory profiler that attaches to running Python, PyTorch and native programs.
+//!
+//! The supported interface is the `memattach` command and the files that it writes.
+
+#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
+compile_error!("memattach runs on x86-64 Linux only");
+
+mod analysis;
+mod capture;
+mod cli;
+mod probe;
+mod pyframes;
+mod recording;
+mod report;
+mod sys;
+mod target;
+#[cfg(test)]
+mod testing;
+mod unwind;
+
+/// Runs the `memattach` command with this process's arguments.
+pub fn main() -> std::process::ExitCode {
+    cli::main()
+}

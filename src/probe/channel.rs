@@ -1,0 +1,331 @@
+//! The recorder's end of the memory shared with the probes. The target can write anything there.
+
+use super::Kind;
+use super::layout::{channel::*, mailbox, state};
+use super::shared_words::SharedWords;
+use crate::sys;
+use crate::target::memory::words;
+use crate::target::{Memory, Process};
+use crate::unwind::Registers;
+use nix::fcntl::{FallocateFlags, fallocate};
+use rustc_hash::FxHashMap;
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
+
+pub struct Channel {
+    file: File,
+    words: SharedWords,
+    /// The address of the private state in the target.
+    state: u64,
+    token: u64,
+}
+
+/// One thread's requests of one size class, which share a countdown. Threads rarely share one too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Stream(pub u16);
+
+impl Stream {
+    pub const COUNT: usize = ((state::SIZE - state::ROWS) / 8) as usize;
+
+    pub fn all() -> impl Iterator<Item = Self> {
+        (0..Self::COUNT as u16).filter(|&index| u64::from(index) % state::COLUMNS != state::IN_ARENA_COLUMN).map(Self)
+    }
+}
+
+/// A sampled call, whose thread is waiting.
+pub struct Call {
+    pub kind: Kind,
+    pub stream: Stream,
+    /// `None` if the call failed.
+    pub address: Option<u64>,
+    pub size: u64,
+    pub maps_a_file: bool,
+    /// In the target's PID namespace.
+    pub tid: u32,
+    pub thread_pointer: u64,
+    pub caller: Registers,
+}
+
+#[derive(Clone, Copy)]
+pub struct Mailbox(u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Switch {
+    Ours,
+    /// The program has called `exit`.
+    Exited,
+    /// The address space is gone, by death or by `exec`.
+    Gone,
+    /// Another recorder has replaced us.
+    TakenOver,
+}
+
+impl Channel {
+    pub(super) fn new(file: File, state: u64) -> io::Result<Self> {
+        let words = SharedWords::map(&file, SIZE)?;
+        words.u64(SAMPLING).store(1, SeqCst);
+        Ok(Self { file, words, state, token: fastrand::u64(1..) })
+    }
+
+    fn get(&self, offset: u64) -> u64 {
+        self.words.u64(offset).load(SeqCst)
+    }
+
+    pub(super) fn write_state(&self, process: &Process, offset: u64, values: &[u64]) -> io::Result<()> {
+        process.write(self.state + offset, &values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>())
+    }
+
+    pub(super) fn set_switch(&self, process: &Process, on: bool) -> io::Result<()> {
+        self.write_state(process, state::SWITCH, &[if on { self.token } else { 0 }])
+    }
+
+    pub fn switch(&self, process: &Process) -> Switch {
+        match process.read_u64(self.state + state::SWITCH) {
+            _ if self.get(EXITED) != 0 => Switch::Exited,
+            Ok(token) if token == self.token => Switch::Ours,
+            Ok(_) => Switch::TakenOver,
+            Err(_) => Switch::Gone,
+        }
+    }
+
+    /// By stream. A countdown that has run out and was not renewed reads as `None`.
+    pub fn countdowns(&self, process: &Process) -> Vec<Option<u64>> {
+        let bytes = process.read_up_to(self.state + state::ROWS, Stream::COUNT * 8);
+        words(&bytes).map(|left| (left < 1 << 62).then_some(left)).collect()
+    }
+
+    /// A failure means that the target is gone, which `switch` reports.
+    pub fn set_countdown(&self, process: &Process, stream: Stream, bytes: u64) {
+        let _ = self.write_state(process, state::ROWS + u64::from(stream.0) * 8, &[bytes]);
+    }
+
+    pub fn doorbell(&self) -> u32 {
+        self.words.u32(DOORBELL).load(SeqCst)
+    }
+
+    /// Sleeps until the doorbell differs from `seen`.
+    pub fn wait(&self, seen: u32, timeout: Duration) {
+        sys::futex_wait(self.words.u32(DOORBELL), seen, timeout);
+    }
+
+    /// Returns whether sampling was on. A thread that waits in vain turns it off.
+    pub fn set_sampling(&self, on: bool) -> bool {
+        self.words.u64(SAMPLING).swap(on.into(), SeqCst) != 0
+    }
+
+    pub fn loader_events(&self) -> u64 {
+        self.get(LOADER_EVENTS)
+    }
+
+    pub fn missed(&self) -> u64 {
+        self.get(MISSED)
+    }
+
+    pub fn waited(&self) -> Duration {
+        Duration::from_nanos(self.get(WAITED_NS))
+    }
+
+    pub fn longest_wait(&self) -> Duration {
+        Duration::from_nanos(self.get(LONGEST_WAIT_NS))
+    }
+
+    /// Entry `n` counts the waits of 2^n to 2^(n+1) nanoseconds.
+    pub fn wait_histogram(&self) -> Vec<u64> {
+        (0..40).map(|bit| self.get(WAIT_HISTOGRAM + 8 * bit)).collect()
+    }
+
+    fn mailboxes_in(&self, wanted: impl Fn(u32) -> bool) -> impl Iterator<Item = Mailbox> {
+        let all = (0..MAILBOX_COUNT).map(|index| Mailbox(MAILBOXES + index * mailbox::SIZE));
+        all.filter(move |at| wanted(self.words.u32(at.0 + mailbox::STATE).load(SeqCst)))
+    }
+
+    pub fn waiting(&self) -> impl Iterator<Item = Mailbox> {
+        self.mailboxes_in(|state| state == mailbox::READY)
+    }
+
+    /// Whether a thread waits or is about to.
+    pub fn has_callers(&self) -> bool {
+        self.mailboxes_in(|state| matches!(state, mailbox::CLAIMED | mailbox::READY)).next().is_some()
+    }
+
+    /// Frees the mailboxes of threads that gave up waiting, and counts them.
+    pub fn collect_abandoned(&self) -> u64 {
+        let free = |at: &Mailbox| self.words.u32(at.0 + mailbox::STATE).store(mailbox::FREE, SeqCst);
+        self.mailboxes_in(|state| state == mailbox::ABANDONED).inspect(free).count() as u64
+    }
+
+    /// `None` if the mailbox holds nonsense.
+    pub fn read(&self, Mailbox(at): Mailbox) -> Option<Call> {
+        let kind = Kind::from_resume(self.words.u32(at + mailbox::PROBE).load(SeqCst).into())?;
+        let stream = self.get(at + mailbox::COUNTDOWN_ADDRESS).wrapping_sub(self.state + state::ROWS) / 8;
+        let (address, size) = (self.get(at + mailbox::ADDRESS), self.get(at + mailbox::REQUESTED));
+        Some(Call {
+            kind,
+            stream: (stream < Stream::COUNT as u64).then_some(Stream(stream as u16))?,
+            address: (address > FREED && size > 0 && address.saturating_add(size) < 1 << 57).then_some(address),
+            size,
+            maps_a_file: kind == Kind::Mmap && self.get(at + mailbox::MMAP_FLAGS) & libc::MAP_ANONYMOUS as u64 == 0,
+            tid: self.get(at + mailbox::TID) as u32,
+            thread_pointer: self.get(at + mailbox::THREAD_POINTER),
+            caller: Registers::after_return(std::array::from_fn(|n| self.get(at + mailbox::REGISTERS + 8 * n as u64))),
+        })
+    }
+
+    /// Lets the thread go on. False if it had left already, in which case what was read of it may be torn.
+    pub fn answer(&self, Mailbox(at): Mailbox, next_countdown: u64) -> bool {
+        self.words.u64(at + mailbox::NEXT_COUNTDOWN).store(next_countdown, SeqCst);
+        let state = self.words.u32(at + mailbox::STATE);
+        let was_waiting = state.compare_exchange(mailbox::READY, mailbox::ANSWERED, SeqCst, SeqCst).is_ok();
+        sys::futex_wake(state);
+        was_waiting
+    }
+
+    /// Gives the tables' memory back. The target's mapping stays, and reads as empty.
+    pub(super) fn release_tables(&self) {
+        let mode = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+        let _ = fallocate(&self.file, mode, FILTER as i64, (SIZE - FILTER) as i64);
+    }
+}
+
+/// The sampled heap blocks whose `free` the probes look out for, each with a note of the caller's.
+pub struct Watched<'a, T> {
+    words: &'a SharedWords,
+    entries: FxHashMap<u64, (u64, T)>,
+    filter_counts: FxHashMap<u64, u32>,
+}
+
+impl<'a, T> Watched<'a, T> {
+    pub fn new(channel: &'a Channel) -> Self {
+        Self { words: &channel.words, entries: FxHashMap::default(), filter_counts: FxHashMap::default() }
+    }
+
+    fn window(address: u64) -> Range<u64> {
+        let first = address.wrapping_mul(TABLE_HASH) >> (64 - TABLE_BITS);
+        first..first + TABLE_WINDOW
+    }
+
+    fn filter_byte(address: u64) -> u64 {
+        FILTER + (address >> 4) % FILTER_SIZE
+    }
+
+    /// False if there is no room.
+    pub fn insert(&mut self, address: u64, note: T) -> bool {
+        let Some(index) = Self::window(address).find(|index| !self.entries.contains_key(index)) else { return false };
+        self.entries.insert(index, (address, note));
+        *self.filter_counts.entry(Self::filter_byte(address)).or_default() += 1;
+        self.words.u64(TABLE + 8 * index).store(address, SeqCst);
+        self.words.u8(Self::filter_byte(address)).store(1, SeqCst);
+        true
+    }
+
+    /// Stops watching the block at `address`, unless a thread is freeing it just now.
+    pub fn remove(&mut self, address: u64) -> Option<T> {
+        let take = |&index: &u64| {
+            self.entries.get(&index).is_some_and(|&(watched, _)| watched == address)
+                && self.words.u64(TABLE + 8 * index).compare_exchange(address, 0, SeqCst, SeqCst).is_ok()
+        };
+        self.forget(Self::window(address).find(take)?)
+    }
+
+    fn forget(&mut self, index: u64) -> Option<T> {
+        let (address, note) = self.entries.remove(&index)?;
+        let byte = Self::filter_byte(address);
+        match self.filter_counts.get_mut(&byte) {
+            Some(count) if *count > 1 => *count -= 1,
+            _ => {
+                self.filter_counts.remove(&byte);
+                self.words.u8(byte).store(0, SeqCst);
+            }
+        }
+        Some(note)
+    }
+
+    /// The notes of the blocks freed since the last call.
+    pub fn take_freed(&mut self) -> Vec<T> {
+        let mut freed = Vec::new();
+        let mut link = self.words.u32(FREED_LIST).swap(0, SeqCst);
+        // Each step clears an entry, so even a cyclic list ends.
+        while let Some(index) = u64::from(link).checked_sub(1).filter(|&index| index < TABLE_ENTRIES) {
+            link = self.words.u32(LINKS + 4 * index).swap(0, Relaxed);
+            if self.words.u64(TABLE + 8 * index).compare_exchange(FREED, 0, SeqCst, SeqCst).is_ok() {
+                freed.extend(self.forget(index));
+            }
+        }
+        freed
+    }
+}
+
+/// Reads the ring of unmapped ranges.
+pub struct Unmaps<'a> {
+    channel: &'a Channel,
+    next: u64,
+}
+
+pub enum Unmap {
+    /// `number` counts the unmappings that began before this one.
+    Range { number: u64, range: Range<u64> },
+    /// The ring wrapped before we read it.
+    Overrun,
+}
+
+impl<'a> Unmaps<'a> {
+    pub fn new(channel: &'a Channel) -> Self {
+        Self { channel, next: 0 }
+    }
+
+    /// How many unmappings have begun. None of them can concern a mapping that exists now and is new.
+    pub fn begun(&self) -> u64 {
+        self.channel.get(UNMAP_COUNT)
+    }
+
+    /// What is queued now; no more than one ring's worth.
+    pub fn take(&mut self) -> Vec<Unmap> {
+        let (first, begun) = (self.next, self.begun());
+        let mut taken = Vec::new();
+        while self.next != begun && begun.wrapping_sub(first) <= UNMAP_SLOTS {
+            let slot = UNMAPS + self.next % UNMAP_SLOTS * 32;
+            if self.channel.get(slot + 16) != self.next.wrapping_add(1) {
+                break;
+            }
+            let start = self.channel.get(slot);
+            let range = start..start.saturating_add(self.channel.get(slot + 8));
+            taken.push(Unmap::Range { number: self.next, range });
+            self.next = self.next.wrapping_add(1);
+        }
+        let begun = self.begun();
+        if begun.wrapping_sub(first) > UNMAP_SLOTS {
+            self.next = begun;
+            return vec![Unmap::Overrun];
+        }
+        taken
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn a_scribbled_channel_frees_nothing_that_was_not_watched(
+            scribbles in prop::collection::vec((prop_oneof![0..0x220u64, LINKS / 8..LINKS / 8 + 4], prop_oneof![0..9u64, any::<u64>()]), 0..400),
+        ) {
+            let file = tempfile::tempfile().unwrap();
+            file.set_len(SIZE).unwrap();
+            let channel = Channel::new(file, 0x1000).unwrap();
+            let mut watched = Watched::new(&channel);
+            prop_assert!(watched.insert(0x7000_0010, "block"));
+            scribbles.into_iter().for_each(|(word, value)| channel.words.u64(word * 8).store(value, SeqCst));
+            channel.waiting().for_each(|mailbox| drop(channel.read(mailbox)));
+            prop_assert!(Unmaps::new(&channel).take().len() as u64 <= UNMAP_SLOTS);
+            prop_assert!(watched.take_freed().is_empty());
+            prop_assert_eq!(watched.remove(0x7000_0010), Some("block"));
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! Makes room for a jump at the start of an x86-64 function, by moving its first instructions elsewhere.
+
+use crate::target::Memory;
+use crate::target::elf::Symbol;
+use iced_x86::{
+    BlockEncoder, BlockEncoderOptions, Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionBlock,
+    Mnemonic,
+};
+
+pub const JUMP_SIZE: usize = 5;
+const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
+const LONGEST_FUNCTION: u64 = 1 << 18;
+
+/// Why an entry point is left alone.
+pub type Declined = &'static str;
+
+#[derive(Clone, Debug)]
+pub struct Detour {
+    /// Where the jump goes.
+    pub at: u64,
+    pub original: [u8; JUMP_SIZE],
+    displaced: Vec<Instruction>,
+}
+
+pub struct Relocated {
+    pub code: Vec<u8>,
+    /// For a thread that stands between two displaced instructions: from where to where it must move.
+    pub moves: Vec<(u64, u64)>,
+}
+
+impl Detour {
+    pub fn plan(memory: &impl Memory, function: Symbol) -> Result<Self, Declined> {
+        let size = function.size.min(LONGEST_FUNCTION) as usize;
+        let mut code = memory.read_up_to(function.address, size + 32);
+        let skipped = if code.starts_with(&ENDBR64) { ENDBR64.len() } else { 0 };
+        code.drain(..skipped);
+        let at = function.address + skipped as u64;
+        let original = *code.first_chunk::<JUMP_SIZE>().ok_or("its code cannot be read")?;
+        if at % crate::target::PAGE + JUMP_SIZE as u64 > crate::target::PAGE {
+            return Err("it starts at the very end of a page");
+        }
+        if matches!(original, [0xe9, ..] | [0xff, 0x25, ..]) && size > 16 {
+            return Err("another tool has patched it");
+        }
+
+        let decode = |code| Decoder::with_ip(64, code, at, DecoderOptions::NONE).into_iter();
+        let mut displaced: Vec<Instruction> = Vec::new();
+        for instruction in decode(&code).take_while(|instruction| instruction.ip() < at + JUMP_SIZE as u64) {
+            let is_padding = matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Int3);
+            match instruction.flow_control() {
+                _ if displaced.last().is_some_and(ends_flow) => match is_padding && instruction.ip() % 16 != 0 {
+                    true => continue,
+                    false => return Err("it is shorter than a jump"),
+                },
+                FlowControl::Interrupt => return Err("a debugger has a breakpoint there"),
+                // Either would leave a way back into the bytes that we replace.
+                FlowControl::Call | FlowControl::IndirectCall => return Err("it begins with a call"),
+                FlowControl::Exception | FlowControl::XbeginXabortXend => return Err("its first bytes are not code"),
+                _ => displaced.push(instruction),
+            }
+        }
+        let body = &code[..size.saturating_sub(skipped).min(code.len())];
+        let replaced = at + 1..at + JUMP_SIZE as u64;
+        if decode(body).any(|instruction| replaced.contains(&instruction.near_branch_target())) {
+            return Err("it branches into its own first bytes");
+        }
+        Ok(Self { at, original, displaced })
+    }
+
+    /// The displaced instructions and the jump back, encoded to run at `address`.
+    pub fn relocate(&self, address: u64) -> Result<Relocated, Declined> {
+        const UNMOVABLE: Declined = "its first instructions cannot be moved";
+        let mut instructions = self.displaced.clone();
+        if let Some(last) = self.displaced.last().filter(|last| !ends_flow(last)) {
+            instructions.push(Instruction::with_branch(Code::Jmp_rel32_64, last.next_ip()).map_err(|_| UNMOVABLE)?);
+        }
+        let block = InstructionBlock::new(&instructions, address);
+        let encoded = BlockEncoder::encode(64, block, BlockEncoderOptions::RETURN_NEW_INSTRUCTION_OFFSETS)
+            .map_err(|_| UNMOVABLE)?;
+        let pairs = self.displaced.iter().zip(encoded.new_instruction_offsets).skip(1);
+        let moves = pairs.map(|(old, offset)| (offset != u32::MAX).then(|| (old.ip(), address + u64::from(offset))));
+        Ok(Relocated { code: encoded.code_buffer, moves: moves.collect::<Option<_>>().ok_or(UNMOVABLE)? })
+    }
+}
+
+fn ends_flow(instruction: &Instruction) -> bool {
+    use FlowControl::{IndirectBranch, Return, UnconditionalBranch};
+    matches!(instruction.flow_control(), Return | UnconditionalBranch | IndirectBranch)
+}
+
+/// `None` if `to` is out of reach.
+pub fn near_jump(from: u64, to: u64) -> Option<[u8; JUMP_SIZE]> {
+    let [a, b, c, d] = i32::try_from(to.wrapping_sub(from + JUMP_SIZE as u64) as i64).ok()?.to_le_bytes();
+    Some([0xe9, a, b, c, d])
+}
+
+pub fn jump(from: u64, to: u64) -> Vec<u8> {
+    near_jump(from, to).map_or_else(|| [[0xff, 0x25, 0, 0, 0, 0].as_slice(), &to.to_le_bytes()].concat(), Vec::from)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::target::memory::Snapshot;
+    use proptest::prelude::*;
+
+    fn plan(code: &[u8], size: u64) -> Result<Detour, Declined> {
+        Detour::plan(&Snapshot { start: 0x1000, bytes: code.to_vec() }, Symbol { address: 0x1000, size })
+    }
+
+    #[test]
+    fn a_short_branch_is_widened_and_the_inner_boundary_follows() {
+        // endbr64; test rdi, rdi; je +2; nop; nop; ret
+        let detour = plan(&[0xf3, 0x0f, 0x1e, 0xfa, 0x48, 0x85, 0xff, 0x74, 0x02, 0x90, 0x90, 0xc3], 12).unwrap();
+        let moved = detour.relocate(0x9000).unwrap();
+        assert_eq!((detour.at, moved.moves), (0x1004, vec![(0x1007, 0x9003)]));
+        let decoder = Decoder::with_ip(64, &moved.code, 0x9000, DecoderOptions::NONE);
+        assert_eq!(decoder.into_iter().map(|i| i.near_branch_target()).collect::<Vec<_>>(), [0, 0x100b, 0x1009]);
+    }
+
+    #[test]
+    fn unsafe_entry_points_are_declined() {
+        assert!(plan(&[0xc3, 0x90, 0x90, 0x90, 0x90], 1).is_ok());
+        assert_eq!(plan(&[0xc3, 0x55, 0x55, 0x55, 0x55], 1).unwrap_err(), "it is shorter than a jump");
+        assert_eq!(plan(&[0xcc, 0x55, 0x55, 0x55, 0x55], 5).unwrap_err(), "a debugger has a breakpoint there");
+        assert_eq!(plan(&[0x55, 0x0f, 0x05, 0x55, 0x55], 5).unwrap_err(), "it begins with a call");
+        assert_eq!(plan(&[0xe9, 0, 0, 0, 0, 0x55], 99).unwrap_err(), "another tool has patched it");
+        let looping = [0x55, 0x53, 0x50, 0x51, 0x52, 0xeb, 0xfa];
+        assert_eq!(plan(&looping, 7).unwrap_err(), "it branches into its own first bytes");
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn any_code_is_declined_or_moved_from_inside_the_jump(code in prop::collection::vec(any::<u8>(), 0..40), size in 0..60u64) {
+            if let Ok(moved) = plan(&code, size).and_then(|detour| detour.relocate(0x9000)) {
+                prop_assert!(moved.moves.iter().all(|(from, to)| (0x1001..0x1009).contains(from) && *to > 0x9000));
+            }
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! Byte offsets that the probes (`x86_64.s`) and the recorder agree on.
+//!
+//! A later memattach finds these mappings in a target and reuses them, so a change here needs a new `FILE_NAME`.
+
+use crate::target::PAGE;
+
+/// The name of the memory file behind the channel and the islands, as `/proc/PID/maps` shows it.
+pub const FILE_NAME: &str = "memattach-1";
+
+/// Private to the target, and wiped in a forked child, which switches the probes off there.
+pub mod state {
+    use super::PAGE;
+
+    /// The recorder's token, or 0 for off.
+    pub const SWITCH: u64 = 0;
+    /// The address of a word that turns non-zero when the interpreter starts to tear down, or 0.
+    pub const TEARDOWN_FLAG: u64 = 8;
+    /// Pairs of start and length: code whose anonymous mappings are an allocator's own.
+    pub const ALLOCATOR_CODE: u64 = 16;
+    pub const ALLOCATOR_CODE_COUNT: u64 = 8;
+
+    /// A row of countdowns for each hash of the thread pointer.
+    pub const ROWS: u64 = PAGE;
+    pub const ROW_BITS: u64 = 9;
+    pub const ROW_SIZE_BITS: u64 = 7;
+    pub const COLUMNS: u64 = (1 << ROW_SIZE_BITS) / 8;
+    /// Column 0 is for heap blocks below 1 KiB; each next one is for blocks four times as large.
+    pub const LAST_HEAP_COLUMN: u64 = 11;
+    pub const PYTHON_COLUMN: u64 = 12;
+    /// Two columns: below 1 MiB, and from there on.
+    pub const MAPPING_COLUMN: u64 = 13;
+    /// Not a countdown: the pointer of a thread that is getting an arena for pymalloc.
+    pub const IN_ARENA_COLUMN: u64 = 15;
+
+    pub const SIZE: u64 = ROWS + (1 << (ROW_BITS + ROW_SIZE_BITS));
+}
+
+/// Shared between the target and the recorder.
+pub mod channel {
+    use super::{PAGE, mailbox};
+
+    pub const DOORBELL: u64 = 0;
+    /// Cleared by a thread that waited in vain, so that no other waits.
+    pub const SAMPLING: u64 = 8;
+    pub const EXITED: u64 = 16;
+    pub const LOADER_EVENTS: u64 = 24;
+    /// The last freed entry of the table, plus one.
+    pub const FREED_LIST: u64 = 32;
+    pub const UNMAP_COUNT: u64 = 40;
+    /// Samples that found no free mailbox.
+    pub const MISSED: u64 = 48;
+    pub const WAITED_NS: u64 = 56;
+    pub const LONGEST_WAIT_NS: u64 = 64;
+    /// Waits, counted by the highest bit of their nanoseconds.
+    pub const WAIT_HISTOGRAM: u64 = 128;
+
+    pub const MAILBOXES: u64 = PAGE;
+    pub const MAILBOX_COUNT: u64 = 256;
+
+    /// A byte for each 16 bytes of address, modulo its size: non-zero if a sampled block may start there.
+    pub const FILTER: u64 = MAILBOXES + MAILBOX_COUNT * mailbox::SIZE;
+    pub const FILTER_SIZE: u64 = 1 << 18;
+
+    /// The sampled addresses. Each lies within `TABLE_WINDOW` entries after its hash.
+    pub const TABLE: u64 = FILTER + FILTER_SIZE;
+    pub const TABLE_BITS: u64 = 17;
+    pub const TABLE_WINDOW: u64 = 16;
+    pub const TABLE_ENTRIES: u64 = (1 << TABLE_BITS) + PAGE / 4;
+    pub const TABLE_HASH: u64 = 0x9e37_79b9_7f4a_7c15;
+    /// Replaces the address in the entry of a block that is being freed.
+    pub const FREED: u64 = 1;
+    /// For each entry, the next on the list of freed ones. As an entry is freed once, the list cannot overflow.
+    pub const LINKS: u64 = TABLE + TABLE_ENTRIES * 8;
+
+    /// A ring of address, length and number plus one, padded to 32 bytes.
+    pub const UNMAPS: u64 = LINKS + TABLE_ENTRIES * 4;
+    pub const UNMAP_SLOTS: u64 = 4096;
+
+    pub const SIZE: u64 = UNMAPS + UNMAP_SLOTS * 32;
+}
+
+/// One waiting thread's sample.
+pub mod mailbox {
+    pub const STATE: u64 = 0;
+    /// Which probe, as the offset of its way back into the allocator.
+    pub const PROBE: u64 = 4;
+    pub const COUNTDOWN_ADDRESS: u64 = 8;
+    pub const ADDRESS: u64 = 16;
+    pub const REQUESTED: u64 = 24;
+    pub const TID: u64 = 32;
+    pub const THREAD_POINTER: u64 = 40;
+    /// The call's fourth argument.
+    pub const MMAP_FLAGS: u64 = 48;
+    /// The caller's rip, rsp, rbp, rbx and r12 to r15.
+    pub const REGISTERS: u64 = 56;
+    pub const NEXT_COUNTDOWN: u64 = 120;
+    pub const SIZE: u64 = 128;
+
+    pub const FREE: u32 = 0;
+    pub const CLAIMED: u32 = 1;
+    pub const READY: u32 = 2;
+    pub const ANSWERED: u32 = 3;
+    pub const ABANDONED: u32 = 4;
+
+    /// How long a thread waits for the recorder.
+    pub const PATIENCE_NS: u64 = 50_000_000;
+}
+
+/// One copy of the probe text, within a jump's reach of the code that it serves.
+pub mod island {
+    pub const STATE: u64 = 0;
+    pub const CHANNEL: u64 = 8;
+    pub const ROWS: u64 = 16;
+    pub const FILTER: u64 = 24;
+    /// The largest request that Python's allocator does not pass on to `malloc`.
+    pub const PYTHON_LIMIT: u64 = 32;
+    /// Address, length, original bytes and planted bytes of each change, so that anyone can undo it.
+    pub const PATCHES: u64 = 64;
+    pub const PATCH_COUNT: u64 = 32;
+    /// Name, entry and way back of each probe.
+    pub const INDEX: u64 = PATCHES + PATCH_COUNT * 32;
+    /// Room for the displaced instructions and the jump back.
+    pub const RESUME_SIZE: u64 = 64;
+    pub const SIZE: u64 = 3 * super::PAGE;
+}

@@ -1,0 +1,256 @@
+//! Plants and removes the probes. After every single write the target is in a state that runs correctly.
+
+use super::bootstrap::{self, Script, Step};
+use super::channel::{Channel, Switch};
+use super::entry_points::{self, Family, Plan};
+use super::island::{Commons, Island, Leftovers, Patch};
+use super::layout::{channel, island, state};
+use super::placement::{FreeSpace, is_within_reach};
+use crate::pyframes::Runtime;
+use crate::target::memory::words;
+use crate::target::modules::{Modules, Target};
+use crate::target::stop::{BadMoment, Thread, while_stopped};
+use crate::target::{Memory, Process};
+use anyhow::{Context, Result, bail};
+use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_FIXED_NOREPLACE, MAP_PRIVATE, MAP_SHARED, PROT_EXEC, PROT_READ, PROT_WRITE};
+use std::fs::File;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// How much of each stack is searched for the frames of running signal handlers.
+const SIGNAL_FRAME_SEARCH: usize = 32 << 10;
+
+pub struct Probes {
+    target: Arc<Target>,
+    pub channel: Arc<Channel>,
+    pub plan: Plan,
+    /// Where the probes' own code is.
+    pub islands: Vec<Range<u64>>,
+    /// Each time that all threads were held.
+    pub pauses: Vec<Duration>,
+    removed: bool,
+}
+
+/// Everything that can be worked out while the target runs.
+struct Preparation {
+    plan: Plan,
+    leftovers: Leftovers,
+    commons: Commons,
+    islands: Vec<Island>,
+    script: Script,
+}
+
+impl Probes {
+    /// `countdowns` are the streams' first ones.
+    pub fn plant(modules: &Modules, python: Option<&Runtime>, countdowns: &[u64]) -> Result<Self> {
+        let process = &modules.target.process;
+        let open_channel = |file: Option<File>, commons: Commons| {
+            let channel = Channel::new(file.context("no memory file was made")?, commons.state)?;
+            channel.write_state(process, state::ROWS, countdowns)?;
+            Ok(Arc::new(channel))
+        };
+        let (channel, preparation, pause) = install(modules, python, true, open_channel)?;
+        let target = modules.target.clone();
+        let mut probes =
+            Self { target, channel, plan: Plan::default(), islands: vec![], pauses: vec![], removed: false };
+        probes.note(preparation, pause);
+        Ok(probes)
+    }
+
+    /// Brings the probes up to date with allocators that were loaded since. Does nothing if there are none.
+    pub fn extend(&mut self, modules: &Modules, python: Option<&Runtime>) -> Result<()> {
+        let process = &self.target.process;
+        let plan = Plan::new(modules, python, &Leftovers::find(process, &process.mappings()?));
+        let is_known = |family: &Family| {
+            let same =
+                |known: &Family| known.module.id == family.module.id && known.hooks[0].kind == family.hooks[0].kind;
+            self.plan.families.iter().any(same)
+        };
+        if plan.families.iter().all(is_known) {
+            return Ok(());
+        }
+        let (_, preparation, pause) = install(modules, python, false, |_, _| Ok(self.channel.clone()))?;
+        self.note(preparation, pause);
+        Ok(())
+    }
+
+    fn note(&mut self, preparation: Preparation, pause: Duration) {
+        let old = preparation.leftovers.islands.iter().map(|(address, _)| *address);
+        let all = old.chain(preparation.islands.iter().map(|island| island.address));
+        self.islands = all.map(|address| address..address + island::SIZE).collect();
+        self.plan = preparation.plan;
+        self.pauses.push(pause);
+    }
+
+    /// Restores the target's code and pointers. Nothing is left to do in a target that is gone.
+    pub fn remove(&mut self) -> Result<()> {
+        let process = &self.target.process;
+        let is_ours = matches!(self.channel.switch(process), Switch::Ours | Switch::Exited);
+        if std::mem::replace(&mut self.removed, true) || !is_ours {
+            return Ok(());
+        }
+        // Switched off, the probes are harmless even if the target cannot be stopped.
+        let switched_off = self.channel.set_switch(process, false);
+        let pause = remove_from(process);
+        self.channel.release_tables();
+        match (switched_off.map_err(Into::into).and(pause), self.channel.switch(process)) {
+            (Ok(pause), _) => self.pauses.extend(pause),
+            (Err(_), Switch::Gone | Switch::Exited) => {}
+            (Err(error), _) => return Err(error),
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Probes {
+    fn drop(&mut self) {
+        // Reached with probes in place only on the way out of another failure, which is the one to report.
+        let _ = self.remove();
+    }
+}
+
+/// Undoes every recorder's patches, such as those that a forked child has inherited.
+/// Returns how long the process was held, if it had to be.
+pub fn remove_from(process: &Process) -> Result<Option<Duration>> {
+    let patches = Leftovers::find(process, &process.mappings()?).patches;
+    if !patches.iter().any(|patch| patch.is_planted(process)) {
+        return Ok(None);
+    }
+    while_stopped(process, |_| undo(process, &patches)).map(|((), pause)| Some(pause))
+}
+
+fn undo(process: &Process, patches: &[Patch]) -> Result<()> {
+    patches.iter().try_for_each(|patch| patch.undo(process).map(drop)).context("cannot restore its code")
+}
+
+fn install(
+    modules: &Modules,
+    python: Option<&Runtime>,
+    new_channel: bool,
+    open_channel: impl Fn(Option<File>, Commons) -> Result<Arc<Channel>> + Sync,
+) -> Result<(Arc<Channel>, Preparation, Duration)> {
+    let process = &modules.target.process;
+    let mut attempts = 1..=8;
+    loop {
+        let preparation = prepare(modules, python, new_channel)?;
+        let attempt = while_stopped(process, |threads| {
+            let file = match preparation.map(process, threads) {
+                // The addresses were chosen while it ran, so they must be chosen again.
+                Err(error) if error.is::<bootstrap::AddressTaken>() => return Ok(Err(error)),
+                result => result?,
+            };
+            let channel = open_channel(file, preparation.commons)?;
+            preparation.patch(process, threads, &channel).map(|()| Ok(channel))
+        });
+        match attempt? {
+            (Ok(channel), pause) => return Ok((channel, preparation, pause)),
+            (Err(error), _) if attempts.next().is_none() => return Err(error),
+            (Err(_), _) => {}
+        }
+    }
+}
+
+fn prepare(modules: &Modules, python: Option<&Runtime>, new_channel: bool) -> Result<Preparation> {
+    let process = &modules.target.process;
+    let mappings = process.mappings()?;
+    let leftovers = Leftovers::find(process, &mappings);
+    let mut plan = Plan::new(modules, python, &leftovers);
+    let Some(first) = plan.families.last() else {
+        bail!("no allocator that can be probed was found in it. {}", plan.warnings.join(" "));
+    };
+    let mut space = FreeSpace::new(&mappings, process.heap_start());
+    let mut steps = Vec::new();
+
+    let fresh_commons = || space.take(Commons::SIZE, first.module.base).map(|state| Commons { state });
+    let commons = leftovers.commons.or_else(fresh_commons).context("its address space is full")?;
+    if leftovers.commons.is_none() {
+        let flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE;
+        steps.push(Step::map(commons.state, state::SIZE, PROT_READ | PROT_WRITE, flags, 0));
+        let arguments = [commons.state, state::SIZE, libc::MADV_WIPEONFORK as u64, 0, 0];
+        steps.push(Step { number: libc::SYS_madvise, arguments });
+    }
+    if new_channel {
+        let flags = MAP_SHARED | if leftovers.commons.is_some() { MAP_FIXED } else { MAP_FIXED_NOREPLACE };
+        steps.push(Step::map(commons.channel(), channel::SIZE, PROT_READ | PROT_WRITE, flags, 0));
+    }
+
+    let (mut islands, mut content) = (Vec::new(), Vec::new());
+    for family in &plan.families {
+        let near = family.module.code.start;
+        let limit = if family.hooks[0].kind.is_python() { plan.python_limit } else { 0 };
+        let build = |address| Island::build(address, commons, &family.hooks, limit);
+        let old = leftovers.islands.iter().filter(|(address, _)| is_within_reach(*address, near));
+        let (island, is_new) =
+            match old.map(|(address, old)| (build(*address), old)).find(|(new, old)| new.bytes == **old) {
+                Some((island, _)) => (island, false),
+                None => (build(space.take(island::SIZE, near).context("its address space is full")?), true),
+            };
+        for (hook, reason) in &island.declined {
+            plan.warnings.extend(entry_points::declined(&family.module, &hook.name, hook.kind, reason));
+        }
+        if island.declined.iter().any(|(hook, _)| entry_points::ends_blocks(hook.kind)) {
+            continue;
+        }
+        if is_new {
+            let (flags, offset) = (MAP_PRIVATE | MAP_FIXED_NOREPLACE, channel::SIZE + content.len() as u64);
+            steps.push(Step::map(island.address, island::SIZE, PROT_READ | PROT_EXEC, flags, offset));
+            content.extend(&island.bytes);
+        }
+        islands.push(island);
+    }
+    let padding = bootstrap::find_padding(modules).context("its code has no padding to start from")?;
+    Ok(Preparation {
+        plan,
+        leftovers,
+        commons,
+        islands,
+        script: Script { padding, steps, hole: channel::SIZE, content },
+    })
+}
+
+impl Preparation {
+    fn map(&self, process: &Process, threads: &mut [Thread]) -> Result<Option<File>> {
+        (!self.script.steps.is_empty()).then(|| bootstrap::run(process, threads, &self.script)).transpose()
+    }
+
+    fn patch(&self, process: &Process, threads: &mut [Thread], channel: &Channel) -> Result<()> {
+        let mut code = [0; 2 * state::ALLOCATOR_CODE_COUNT as usize];
+        for (pair, range) in code.chunks_exact_mut(2).zip(&self.plan.allocator_code) {
+            pair.copy_from_slice(&[range.start, range.end - range.start]);
+        }
+        channel.write_state(process, state::ALLOCATOR_CODE, &code)?;
+        channel.write_state(process, state::TEARDOWN_FLAG, &[self.plan.teardown_flag.unwrap_or(0)])?;
+
+        let moves: Vec<(u64, u64)> = self.islands.iter().flat_map(|island| island.moves.iter().copied()).collect();
+        threads.iter_mut().try_for_each(|thread| move_out_of_the_way(process, thread, &moves))?;
+        let patches: Vec<Patch> = self.islands.iter().flat_map(|island| island.patches.iter().copied()).collect();
+        undo(process, &self.leftovers.patches)?;
+        for patch in &patches {
+            let is_code = patch.length != size_of::<u64>();
+            if !patch.plant(process)? && is_code && !patch.is_planted(process) {
+                undo(process, &patches)?;
+                bail!("its code changed while memattach was attaching");
+            }
+        }
+        Ok(channel.set_switch(process, true)?)
+    }
+}
+
+/// Moves a thread that would resume inside replaced bytes to the same instruction in an island.
+fn move_out_of_the_way(process: &Process, thread: &mut Thread, moves: &[(u64, u64)]) -> Result<()> {
+    let moved = |address| moves.iter().find(|(from, _)| *from == address).map(|(_, to)| *to);
+    if let Some(rip) = moved(thread.registers.rip) {
+        thread.set_registers(libc::user_regs_struct { rip, ..thread.registers })?;
+    }
+    // A running signal handler returns to the address in its frame, where flags and the code segment follow it.
+    const USER_CODE_SEGMENT: u64 = 0x33;
+    let bottom = thread.registers.rsp & !7;
+    let stack: Vec<u64> = words(&process.read_up_to(bottom, SIGNAL_FRAME_SEARCH)).collect();
+    for (saved, at) in stack.windows(3).zip((bottom..).step_by(8)) {
+        if let Some(rip) = (saved[2] & 0xffff == USER_CODE_SEGMENT).then(|| moved(saved[0])).flatten() {
+            process.write(at, &rip.to_le_bytes()).map_err(|_| BadMoment("a signal handler is in the way"))?;
+        }
+    }
+    Ok(())
+}

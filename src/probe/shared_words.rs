@@ -1,0 +1,37 @@
+//! Memory that another process changes at any time, seen only through atomics.
+#![allow(unsafe_code)]
+
+use memmap2::{MmapOptions, MmapRaw};
+use std::fs::File;
+use std::io;
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
+
+pub struct SharedWords(MmapRaw);
+
+impl SharedWords {
+    /// The file's size must be sealed, or its other holder could make our accesses fault.
+    pub fn map(file: &File, length: u64) -> io::Result<Self> {
+        MmapOptions::new().len(length as usize).map_raw(file).map(Self)
+    }
+
+    fn place<T>(&self, offset: u64) -> *mut T {
+        let offset = offset as usize;
+        assert!(offset.is_multiple_of(size_of::<T>()) && offset < self.0.len(), "offset outside the channel");
+        self.0.as_mut_ptr().wrapping_add(offset).cast()
+    }
+
+    pub fn u8(&self, offset: u64) -> &AtomicU8 {
+        // SAFETY: `place` checks bounds and alignment, and the mapping lives as long as `self`.
+        unsafe { AtomicU8::from_ptr(self.place(offset)) }
+    }
+
+    pub fn u32(&self, offset: u64) -> &AtomicU32 {
+        // SAFETY: as above.
+        unsafe { AtomicU32::from_ptr(self.place(offset)) }
+    }
+
+    pub fn u64(&self, offset: u64) -> &AtomicU64 {
+        // SAFETY: as above.
+        unsafe { AtomicU64::from_ptr(self.place(offset)) }
+    }
+}

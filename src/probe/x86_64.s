@@ -1,0 +1,620 @@
+// The probes. This text is data to memattach: `island.rs` copies it into the target and fills in the blanks.
+//
+// A probe starts where its function would, so the arguments are in place and rax and r11 are spare.
+// NAME_resume is the blank that receives the function's displaced instructions and the jump back.
+// Nothing here touches errno, the vector registers or the signal mask, and nothing takes a lock.
+
+.macro ROUTE name
+0:  .ascii "\name"
+    .org 0b + 24
+    .long \name\()_entry - memattach_probe_text, \name\()_resume - memattach_probe_text
+.endm
+
+.macro ENTRY name
+    .balign 64, 0xcc
+\name\()_entry:
+.endm
+
+.macro RESUME name
+\name\()_resume:
+    .fill {RESUME_SIZE}, 1, 0xcc
+.endm
+
+// rax = this thread's row of countdowns.
+.macro ROW
+    imul eax, dword ptr fs:[0], -0x61c88647
+    shr eax, 32 - {ROW_BITS}
+    shl eax, {ROW_SIZE_BITS}
+    add rax, [rip + rows]
+.endm
+
+// Sets the zero flag unless a sampled block may start at the address.
+.macro FILTER address32
+    mov eax, \address32
+    shr eax, 4
+    and eax, {FILTER_SIZE} - 1
+    add rax, [rip + filter]
+    cmp byte ptr [rax], 0
+.endm
+
+// A frame lets us see the result, and shows the recorder that samples inside the call are nested.
+.set COUNTDOWN, 8   // the countdown that ran out, or 0
+.set REQUESTED, 16
+.set FOURTH, 24
+.set CLAIMED, 32    // the table entry of the block being resized, or 0
+.set FIRST, 40
+.set SECOND, 48
+.macro OPEN_FRAME size
+    push rbp
+    mov rbp, rsp
+    push 0
+    push \size
+    push rcx
+    push 0
+    push rdi
+    push rsi
+.endm
+
+.macro CLOSE_FRAME name, address=rax
+    cmp qword ptr [rbp - COUNTDOWN], 0
+    je 9f
+    mov r11, \address
+    lea rcx, [rip + \name\()_resume]
+    call report
+9:  leave
+    ret
+.endm
+
+.macro ALLOCATE name, size, counter
+    OPEN_FRAME \size
+    call \counter
+    call \name\()_resume
+    CLOSE_FRAME \name
+.endm
+
+// The old block leaves the table before the call, since its address may be reused at once.
+.macro CLAIM_OLD_BLOCK address, address32
+    FILTER \address32
+    je 1f
+    mov r11, \address
+    call claim
+    mov [rbp - CLAIMED], r11
+1:
+.endm
+
+.macro SETTLE_OLD_BLOCK slot
+    mov r11, [rbp - CLAIMED]
+    test r11, r11
+    jz 3f
+    test rax, rax
+    jnz 2f
+    cmp qword ptr [rbp - REQUESTED], 0
+    je 2f
+    mov rcx, [rbp - \slot]      // the call failed, so the block lives on
+    mov [r11], rcx
+    jmp 3f
+2:  call retire
+3:
+.endm
+
+.macro FREE name, address, address32
+    ENTRY \name
+    FILTER \address32
+    jne 1f
+    RESUME \name
+1:  mov r11, \address
+    call claim
+    test r11, r11
+    jz \name\()_resume
+    call retire
+    jmp \name\()_resume
+.endm
+
+// For functions that only differ in which argument is the size.
+.macro SIMPLE name, size
+    ENTRY \name
+    ALLOCATE \name, \size, count_heap
+    RESUME \name
+.endm
+
+// One of CPython's allocator tables. Its functions take a context first, and pass large requests to malloc.
+.macro PYTHON domain
+    ENTRY \domain\()_malloc
+    cmp rsi, [rip + python_limit]
+    ja \domain\()_malloc_resume
+    ROW
+    sub [rax + 8 * {PYTHON_COLUMN}], rsi
+    jb 1f
+    RESUME \domain\()_malloc
+1:  OPEN_FRAME rsi
+    add rax, 8 * {PYTHON_COLUMN}
+    mov [rbp - COUNTDOWN], rax
+    call \domain\()_malloc_resume
+    CLOSE_FRAME \domain\()_malloc
+
+    ENTRY \domain\()_calloc
+    mov r11, rsi
+    imul r11, rdx
+    cmp r11, [rip + python_limit]
+    jbe 1f
+    RESUME \domain\()_calloc
+1:  ALLOCATE \domain\()_calloc, r11, count_python
+
+    ENTRY \domain\()_realloc
+    cmp rdx, [rip + python_limit]
+    ja 4f
+    OPEN_FRAME rdx
+    CLAIM_OLD_BLOCK rsi, esi
+    call count_python
+    call \domain\()_realloc_resume
+    SETTLE_OLD_BLOCK SECOND
+    CLOSE_FRAME \domain\()_realloc
+    // No frame here: the new block is malloc's to count.
+4:  FILTER esi
+    je \domain\()_realloc_resume
+    mov r11, rsi
+    call claim
+    test r11, r11
+    jz \domain\()_realloc_resume
+    call retire
+    RESUME \domain\()_realloc
+
+    FREE \domain\()_free, rsi, esi
+.endm
+
+.pushsection .rodata.memattach_probe_text, "a"
+.balign 64
+.globl memattach_probe_text
+.hidden memattach_probe_text
+memattach_probe_text:
+.org memattach_probe_text + {ISLAND_STATE}
+state:
+.org memattach_probe_text + {ISLAND_CHANNEL}
+channel:
+.org memattach_probe_text + {ISLAND_ROWS}
+rows:
+.org memattach_probe_text + {ISLAND_FILTER}
+filter:
+.org memattach_probe_text + {PYTHON_LIMIT}
+python_limit:
+.org memattach_probe_text + {INDEX}
+.irp name, malloc, calloc, realloc, memalign, aligned_alloc, posix_memalign, valloc, pvalloc, free
+    ROUTE \name
+.endr
+.irp name, mmap, munmap, mremap, loader, exit, arena
+    ROUTE \name
+.endr
+.irp name, mem_malloc, mem_calloc, mem_realloc, mem_free, object_malloc, object_calloc, object_realloc, object_free
+    ROUTE \name
+.endr
+    .fill 32, 1, 0
+
+// A countdown that runs out wraps to a huge value, and so rests until the recorder answers.
+    ENTRY malloc
+    cmp rdi, 1023
+    ja 1f
+    ROW
+    sub [rax], rdi
+    jb 2f
+    RESUME malloc
+1:  mov r11, rdi
+    call heap_countdown
+    sub [rax], rdi
+    jae malloc_resume
+2:  OPEN_FRAME rdi
+    mov [rbp - COUNTDOWN], rax
+    call malloc_resume
+    CLOSE_FRAME malloc
+
+    FREE free, rdi, edi
+
+    ENTRY calloc
+    mov r11, rdi
+    imul r11, rsi
+    ALLOCATE calloc, r11, count_heap
+    RESUME calloc
+
+    ENTRY realloc
+    OPEN_FRAME rsi
+    CLAIM_OLD_BLOCK rdi, edi
+    call count_heap
+    call realloc_resume
+    SETTLE_OLD_BLOCK FIRST
+    CLOSE_FRAME realloc
+    RESUME realloc
+
+    SIMPLE memalign, rsi
+    SIMPLE aligned_alloc, rsi
+    SIMPLE valloc, rdi
+    SIMPLE pvalloc, rdi
+
+    ENTRY posix_memalign
+    OPEN_FRAME rdx
+    call count_heap
+    call posix_memalign_resume
+    xor r11d, r11d
+    test eax, eax
+    jnz 1f
+    mov r11, [rbp - FIRST]
+    mov r11, [r11]
+1:  CLOSE_FRAME posix_memalign, r11
+    RESUME posix_memalign
+
+    ENTRY mmap
+    test ecx, {MAP_FIXED}
+    jz 1f
+    call note_unmap             // whatever was there is replaced
+1:  mov eax, ecx
+    and eax, {MAP_ANONYMOUS} | {MAP_STACK}
+    cmp eax, {MAP_ANONYMOUS}
+    jne 2f
+    mov r11, [rsp]
+    call check_for_allocator
+    jb mmap_resume
+2:  ALLOCATE mmap, rsi, count_mapping
+    RESUME mmap
+
+    ENTRY munmap
+    call note_unmap
+    RESUME munmap
+
+    ENTRY mremap
+    mov r11, [rsp]
+    call check_for_allocator
+    jb mremap_resume
+    OPEN_FRAME rdx
+    call count_mapping
+    call mremap_resume
+    cmp rax, -1
+    je 1f
+    push rax
+    mov rdi, [rbp - FIRST]
+    mov rsi, [rbp - SECOND]
+    call note_unmap
+    pop rax
+1:  CLOSE_FRAME mremap
+    RESUME mremap
+
+    PYTHON mem
+    PYTHON object
+
+// pymalloc's arenas are counted object by object, so the mmap inside must not count.
+// Smaller requests are stacks for Python frames, which do.
+    ENTRY arena
+    cmp rsi, 256 * 1024
+    jb arena_resume
+    OPEN_FRAME rsi
+    ROW
+    mov [rbp - FIRST], rax
+    mov r11, fs:[0]
+    mov [rax + 8 * {IN_ARENA_COLUMN}], r11
+    call arena_resume
+    mov r11, [rbp - FIRST]
+    mov qword ptr [r11 + 8 * {IN_ARENA_COLUMN}], 0
+    leave
+    ret
+    RESUME arena
+
+// The loader's hook is an empty function, and its callers may know that it changes no register.
+    ENTRY loader
+    push rax
+    mov rax, [rip + state]
+    cmp qword ptr [rax + {SWITCH}], 0
+    je 1f
+    mov rax, [rip + channel]
+    lock inc qword ptr [rax + {LOADER_EVENTS}]
+1:  pop rax
+    RESUME loader
+
+// What exit handlers free was still held when the program ended.
+    ENTRY exit
+    xor eax, eax
+    mov r11, [rip + state]
+    cmp [r11 + {SWITCH}], rax
+    je exit_resume
+    mov r10, [rip + channel]
+    mov qword ptr [r10 + {EXITED}], 1
+    mov [r11 + {SWITCH}], rax
+    RESUME exit
+
+// rax = the countdown for a heap block of r11 bytes.
+heap_countdown:
+    or r11, 512
+    bsr r11, r11
+    shr r11d, 1
+    sub r11d, 4
+    mov eax, {LAST_HEAP_COLUMN}
+    cmp r11d, eax
+    cmova r11d, eax
+    ROW
+    lea rax, [rax + 8 * r11]
+    ret
+
+// These three charge the frame's request to a countdown, and note in the frame if it ran out.
+count_heap:
+    mov r11, [rbp - REQUESTED]
+    call heap_countdown
+    jmp charge
+count_mapping:
+    ROW
+    add rax, 8 * {MAPPING_COLUMN}
+    cmp qword ptr [rbp - REQUESTED], 1 << 20
+    jb charge
+    add rax, 8
+    jmp charge
+count_python:
+    ROW
+    add rax, 8 * {PYTHON_COLUMN}
+charge:
+    mov r11, [rbp - REQUESTED]
+    sub [rax], r11
+    jae 1f
+    mov [rbp - COUNTDOWN], rax
+1:  ret
+
+// Sets the carry flag if the mapping asked for from return address r11 is an allocator's own.
+check_for_allocator:
+    push rcx
+    ROW
+    mov rcx, fs:[0]
+    cmp [rax + 8 * {IN_ARENA_COLUMN}], rcx
+    stc
+    je 2f
+    mov rax, [rip + state]
+.set pair, {ALLOCATOR_CODE}
+.rept {ALLOCATOR_CODE_COUNT}
+    mov rcx, r11
+    sub rcx, [rax + pair]
+    cmp rcx, [rax + pair + 8]
+    jb 2f
+.set pair, pair + 16
+.endr
+2:  pop rcx
+    ret
+
+// Sets the zero flag unless a recorder listens and the program is not tearing down.
+check_listening:
+    mov rax, [rip + state]
+    cmp qword ptr [rax + {SWITCH}], 0
+    je 2f
+    mov rax, [rax + {TEARDOWN_FLAG}]
+    test rax, rax
+    jz 1f
+    cmp qword ptr [rax], 0
+    je 1f
+    cmp eax, eax
+    ret
+1:  or eax, 1
+2:  ret
+
+// Takes the block at r11 out of the table. r11 = its entry, or 0 if it was not sampled.
+claim:
+    push rcx
+    push rdx
+    cmp r11, {FREED}
+    jbe 2f
+    call check_listening
+    jz 2f
+    movabs rcx, {TABLE_HASH}
+    imul rcx, r11
+    shr rcx, 64 - {TABLE_BITS}
+    mov rax, [rip + channel]
+    lea rcx, [rax + 8 * rcx + {TABLE}]
+    lea rdx, [rcx + 8 * {TABLE_WINDOW}]
+1:  cmp [rcx], r11
+    je 3f
+    add rcx, 8
+    cmp rcx, rdx
+    jb 1b
+2:  xor ecx, ecx
+    jmp 4f
+3:  mov rax, r11
+    mov edx, {FREED}
+    lock cmpxchg [rcx], rdx
+    jne 2b
+4:  mov r11, rcx
+    pop rdx
+    pop rcx
+    ret
+
+// Pushes the entry at r11 onto the list of freed ones. Changes only r11.
+retire:
+    push rax
+    push rcx
+    mov rcx, [rip + channel]
+    sub r11, rcx
+    sub r11, {TABLE} - 8
+    shr r11, 3
+    mov eax, [rcx + {FREED_LIST}]
+1:  mov [rcx + 4 * r11 + {LINKS} - 4], eax
+    lock cmpxchg [rcx + {FREED_LIST}], r11d
+    jne 1b
+    pop rcx
+    pop rax
+    ret
+
+// Queues the end of the rsi bytes mapped at rdi.
+note_unmap:
+    call check_listening
+    jz 1f
+    mov r11, [rip + channel]
+    mov eax, 1
+    lock xadd [r11 + {UNMAP_COUNT}], rax
+    push rax
+    and eax, {UNMAP_SLOTS} - 1
+    shl eax, 5
+    add r11, rax
+    pop rax
+    mov [r11 + {UNMAPS}], rdi
+    mov [r11 + {UNMAPS} + 8], rsi
+    inc rax
+    mov [r11 + {UNMAPS} + 16], rax
+1:  ret
+
+// rax = the monotonic clock in nanoseconds; the 16 bytes above the return address get its two parts.
+read_clock:
+    mov eax, {SYS_CLOCK_GETTIME}
+    mov edi, {CLOCK_MONOTONIC}
+    lea rsi, [rsp + 8]
+    syscall
+    imul rax, [rsi], 1000000000
+    add rax, [rsi + 8]
+    ret
+
+// Hands the frame's sample to the recorder and waits until it has copied the stack.
+// r11 is the block, and rcx tells the probe. Changes only those two.
+report:
+.irp register, rax, rbx, rdx, rdi, rsi, r8, r9, r10
+    push \register
+.endr
+    push 0      // the time at which the wait began
+    push 0      // a timespec
+    push 0
+    call check_listening
+    jz 8f
+    mov r8, [rip + channel]
+    cmp qword ptr [r8 + {SAMPLING}], 0
+    je 8f
+
+    lea r9, [r8 + {MAILBOXES}]
+    lea rsi, [r9 + {MAILBOX_COUNT} * {MAILBOX_SIZE}]
+    mov edx, {MAILBOX_CLAIMED}
+1:  xor eax, eax
+    lock cmpxchg [r9], edx
+    je 2f
+    add r9, {MAILBOX_SIZE}
+    cmp r9, rsi
+    jb 1b
+    lock inc qword ptr [r8 + {MISSED}]
+    jmp 8f
+
+2:  lea rax, [rip + state - {ISLAND_STATE}]
+    sub rcx, rax
+    mov [r9 + {PROBE}], ecx
+    mov [r9 + {ADDRESS}], r11
+.macro COPY to, from
+    mov rax, \from
+    mov [r9 + \to], rax
+.endm
+    COPY {COUNTDOWN_ADDRESS}, "[rbp - COUNTDOWN]"
+    COPY {REQUESTED}, "[rbp - REQUESTED]"
+    COPY {MMAP_FLAGS}, "[rbp - FOURTH]"
+    COPY {THREAD_POINTER}, "fs:[0]"
+    COPY {REGISTERS}, "[rbp + 8]"
+    lea rax, [rbp + 16]
+    mov [r9 + {REGISTERS} + 8], rax
+    COPY {REGISTERS}+16, "[rbp]"
+    mov [r9 + {REGISTERS} + 24], rbx
+    mov [r9 + {REGISTERS} + 32], r12
+    mov [r9 + {REGISTERS} + 40], r13
+    mov [r9 + {REGISTERS} + 48], r14
+    mov [r9 + {REGISTERS} + 56], r15
+    mov rbx, r9
+    mov eax, {SYS_GETTID}
+    syscall
+    mov [rbx + {TID}], rax
+
+    // The deadline is absolute, so that signals cannot prolong the wait.
+    call read_clock
+    mov [rsp + 16], rax
+    add rax, {PATIENCE_NS}
+    xor edx, edx
+    mov ecx, 1000000000
+    div rcx
+    mov [rsp], rax
+    mov [rsp + 8], rdx
+
+    mov dword ptr [rbx], {READY}
+    lock inc dword ptr [r8 + {DOORBELL}]
+    mov eax, {SYS_FUTEX}
+    lea rdi, [r8 + {DOORBELL}]
+    mov esi, {FUTEX_WAKE}
+    mov edx, 1
+    syscall
+
+3:  cmp dword ptr [rbx], {READY}
+    jne 4f
+    mov eax, {SYS_FUTEX}
+    mov rdi, rbx
+    mov esi, {FUTEX_WAIT_BITSET}
+    mov edx, {READY}
+    mov r10, rsp
+    mov r9d, -1
+    syscall
+    test rax, rax
+    jz 3b
+    cmp rax, -{EINTR}
+    je 3b
+    mov eax, {READY}
+    mov edx, {ABANDONED}
+    lock cmpxchg [rbx], edx
+    jne 4f
+    mov qword ptr [r8 + {SAMPLING}], 0
+    jmp 5f
+
+4:  cmp dword ptr [rbx], {ANSWERED}
+    jne 8f                      // a new recorder has replaced the channel
+    mov rax, [rbx + {NEXT_COUNTDOWN}]
+    mov rdx, [rbp - COUNTDOWN]
+    mov [rdx], rax
+    mov dword ptr [rbx], {MAILBOX_FREE}
+
+5:  call read_clock
+    sub rax, [rsp + 16]
+    jbe 8f
+    lock add [r8 + {WAITED_NS}], rax
+    bsr rdx, rax
+    lock inc qword ptr [r8 + 8 * rdx + {WAIT_HISTOGRAM}]
+    cmp rax, [r8 + {LONGEST_WAIT_NS}]
+    jbe 8f
+    mov [r8 + {LONGEST_WAIT_NS}], rax
+
+8:  add rsp, 24
+.irp register, r10, r9, r8, rsi, rdi, rdx, rbx, rax
+    pop \register
+.endr
+    ret
+
+.org memattach_probe_text + {ISLAND_SIZE}, 0xcc
+
+// Runs on one borrowed thread to map the probes' memory; `bootstrap.rs` prepares the stack.
+// It needs no tracer: if memattach dies, it finishes and returns the thread to where it was.
+.globl memattach_bootstrap_text
+.hidden memattach_bootstrap_text
+memattach_bootstrap_text:
+    syscall                     // blocks all signals, and saves the old mask at rbx
+    mov eax, {SYS_MEMFD_CREATE}
+    mov rdi, rsp
+    mov esi, {MEMFD_FLAGS}
+    syscall
+    add rsp, 16
+    mov r8, rax                 // the descriptor is the fifth argument of every mmap
+1:  test rax, rax
+    js 2f
+    pop rax
+    test rax, rax
+    jz 2f
+    pop rdi
+    pop rsi
+    pop rdx
+    pop r10
+    pop r9
+    syscall
+    jmp 1b
+2:  mov eax, {SYS_CLOSE}
+    mov edi, r8d
+    syscall
+    mov rsp, rbx
+    mov eax, {SYS_RT_SIGPROCMASK}
+    mov edi, {SIG_SETMASK}
+    mov rsi, rsp
+    xor edx, edx
+    mov r10d, 8
+    syscall
+.irp register, rax, rax, rbx, rcx, rdx, rsi, rdi, r8, r9, r10, r11
+    pop \register
+.endr
+    popfq
+    ret 128                     // over the red zone
+.org memattach_bootstrap_text + {BOOTSTRAP_SIZE}, 0xcc
+.popsection

@@ -1,0 +1,181 @@
+//! Reads the Python frames of a thread that stands still.
+
+use super::Runtime;
+use super::code::{CodeCache, Function};
+use super::layout::{Nesting, Position};
+use crate::target::Memory;
+use rustc_hash::FxHashMap;
+use std::sync::Arc;
+
+const MOST_FRAMES: usize = 4096;
+const MOST_THREADS: usize = 8192;
+const MOST_INTERPRETERS: usize = 256;
+const FIRST_INTERNAL_OWNER: u8 = 3;
+
+#[derive(Clone, Debug)]
+pub struct Frame {
+    pub function: Arc<Function>,
+    pub line: u32,
+}
+
+/// The Python frames that one native call of the evaluation function is running, innermost first.
+#[derive(Clone, Debug, Default)]
+pub struct Activation {
+    /// An address in that call's native frame, from 3.11 on.
+    pub anchor: Option<u64>,
+    pub frames: Vec<Frame>,
+}
+
+#[derive(Default)]
+pub struct FrameReader {
+    codes: CodeCache,
+    /// From thread pointer to thread state.
+    states: FxHashMap<u64, u64>,
+}
+
+/// One walk over one thread's frames.
+struct Walk<'a, M> {
+    memory: &'a M,
+    runtime: &'a Runtime,
+    codes: &'a mut CodeCache,
+    steps_left: usize,
+}
+
+impl FrameReader {
+    /// Innermost first; empty for a thread that runs no Python. The flag says that outer frames are missing.
+    pub fn read(&mut self, memory: &impl Memory, runtime: &Runtime, thread_pointer: u64) -> (Vec<Activation>, bool) {
+        let states = self.thread_states(memory, runtime, thread_pointer);
+        let mut walk = Walk { memory, runtime, codes: &mut self.codes, steps_left: MOST_FRAMES };
+        let (mut activations, mut is_cut) = (Vec::new(), false);
+        for &state in &states {
+            is_cut |= walk.thread(state, &mut activations).is_none();
+        }
+        // Where activations are paired by counting, an unreadable one must keep its place.
+        activations.retain(|activation| !activation.frames.is_empty() || runtime.layout.nesting == Nesting::OneToOne);
+        match states[..] {
+            [only] if !activations.is_empty() => drop(self.states.insert(thread_pointer, only)),
+            _ => drop(self.states.remove(&thread_pointer)),
+        }
+        if states.len() > 1 {
+            // With subinterpreters one thread has several states, which the C stack puts in order.
+            activations.sort_by_key(|activation| activation.anchor);
+        }
+        (activations, is_cut)
+    }
+
+    /// On x86-64 a thread's `pthread_t`, which Python keeps as its ID, is its thread pointer.
+    fn thread_states(&mut self, memory: &impl Memory, runtime: &Runtime, thread_pointer: u64) -> Vec<u64> {
+        let layout = &runtime.layout;
+        let pointer = |base, offset| memory.read_field(base, offset).ok().filter(|&pointer| pointer != 0);
+        let list = |first, next| std::iter::successors(first, move |&item| pointer(item, next));
+        let is_ours = |state: &u64| pointer(*state, layout.thread_id) == Some(thread_pointer);
+        let is_listed = |&state: &u64| match pointer(state, layout.thread_previous) {
+            Some(previous) => pointer(previous, layout.thread_next) == Some(state),
+            None => {
+                pointer(state, layout.thread_interpreter).and_then(|at| pointer(at, layout.interpreter_threads))
+                    == Some(state)
+            }
+        };
+        let first_interpreter = pointer(runtime.address, layout.runtime_interpreters);
+        let interpreters: Vec<u64> = list(first_interpreter, layout.interpreter_next).take(MOST_INTERPRETERS).collect();
+        let known = self.states.get(&thread_pointer).copied().filter(|_| interpreters.len() == 1);
+        if let Some(state) = known.filter(|state| is_ours(state) && is_listed(state)) {
+            return vec![state];
+        }
+        if self.states.len() > MOST_THREADS {
+            self.states.clear();
+        }
+        let threads =
+            interpreters.into_iter().flat_map(|at| list(pointer(at, layout.interpreter_threads), layout.thread_next));
+        threads.take(MOST_THREADS).filter(is_ours).collect()
+    }
+}
+
+impl<M: Memory> Walk<'_, M> {
+    fn field(&self, base: u64, offset: u64) -> Option<u64> {
+        self.memory.read_field(base, offset).ok()
+    }
+
+    fn step(&mut self) -> Option<()> {
+        self.steps_left = self.steps_left.checked_sub(1)?;
+        Some(())
+    }
+
+    /// `None` if the chain breaks off; what was read until then is in `found`.
+    fn thread(&mut self, state: u64, found: &mut Vec<Activation>) -> Option<()> {
+        let layout = &self.runtime.layout;
+        let mut at = self.field(state, layout.thread_frame)?;
+        if layout.nesting == Nesting::EntryFrames {
+            found.push(Activation::default());
+        }
+        while at != 0 {
+            self.step()?;
+            at = match layout.nesting {
+                Nesting::OneToOne => {
+                    found.push(Activation { anchor: None, frames: self.frame(at).into_iter().collect() });
+                    self.field(at, layout.frame_previous)?
+                }
+                Nesting::CFrames { current_frame, previous } => {
+                    let outer = self.field(at, previous)?;
+                    let end = if outer == 0 { 0 } else { self.field(outer, current_frame)? };
+                    let mut frame = self.field(at, current_frame)?;
+                    found.push(Activation { anchor: (outer != 0).then_some(at), frames: Vec::new() });
+                    while frame != end && frame != 0 {
+                        self.step()?;
+                        found.last_mut()?.frames.extend(self.frame(frame));
+                        frame = self.field(frame, layout.frame_previous)?;
+                    }
+                    outer
+                }
+                Nesting::EntryFrames => {
+                    if self.is_internal(at) {
+                        found.last_mut()?.anchor = Some(at);
+                        found.push(Activation::default());
+                    } else {
+                        found.last_mut()?.frames.extend(self.frame(at));
+                    }
+                    self.field(at, layout.frame_previous)?
+                }
+            };
+        }
+        Some(())
+    }
+
+    fn is_internal(&self, frame: u64) -> bool {
+        let owner =
+            self.runtime.layout.frame_owner.and_then(|offset| self.memory.read_array(frame.wrapping_add(offset)).ok());
+        owner.is_some_and(|[owner]| owner >= FIRST_INTERNAL_OWNER)
+    }
+
+    /// `None` for frames that `traceback` would not show either.
+    fn frame(&mut self, frame: u64) -> Option<Frame> {
+        let layout = &self.runtime.layout;
+        if self.is_internal(frame) {
+            return None;
+        }
+        // From 3.14 the low bits of the reference are tags.
+        let address = self.field(frame, layout.frame_code)? & !3;
+        let position = self.field(frame, layout.frame_position)?;
+        let offset = match layout.position {
+            Position::Bytes => position as u32,
+            Position::Instructions => (position as u32).wrapping_mul(2),
+            Position::Pointer { bytecode } => position
+                .wrapping_sub(self.own_bytecode(frame, address).unwrap_or(address.wrapping_add(bytecode)))
+                as u32,
+        };
+        let code = self.codes.get(self.memory, self.runtime, address)?;
+        // From 3.13, a specialised call of a class returns through this shim, which has no file of its own.
+        if code.function.name == "__init__" && code.function.file == "__init__" {
+            return None;
+        }
+        // Before its first instruction a frame's position is negative, which no stretch but an endless last one holds.
+        let line = code.lines.at(offset).filter(|_| offset as i32 >= 0).unwrap_or(code.function.first_line);
+        Some(Frame { function: code.function.clone(), line })
+    }
+
+    fn own_bytecode(&self, frame: u64, code: u64) -> Option<u64> {
+        let (index, copies) = self.runtime.layout.bytecode_copies?;
+        let index = u64::from(self.field(frame, index)? as u32);
+        self.field(self.field(code, copies)?, 8 + 8 * index)
+    }
+}

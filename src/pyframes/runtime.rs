@@ -1,0 +1,114 @@
+//! Finds CPython among a process's modules, by its symbols and not by any file name.
+
+use super::layout::{self, Layout, Nesting};
+use super::x86_64;
+use crate::target::modules::{Module, Modules};
+use crate::target::{Memory, Process};
+use crate::unwind::Tables;
+use std::sync::Arc;
+
+pub struct Runtime {
+    pub module: Arc<Module>,
+    /// Such as `3.12.3`.
+    pub version: String,
+    pub(super) address: u64,
+    pub(super) layout: Layout,
+    pub(super) code_type: u64,
+    /// Up to 3.10: where the evaluation function and its split-off parts start.
+    pub(super) evaluators: Vec<u64>,
+}
+
+impl Runtime {
+    /// The error tells the user why a Python that is there cannot be read.
+    pub fn find(modules: &Modules) -> Result<Option<Self>, String> {
+        let process = &modules.target.process;
+        let executable = modules.executable();
+        let symbol = |module: &Module, name| match executable.is_some_and(|executable| executable.id == module.id) {
+            true => module.symbol(name),
+            false => module.export(name),
+        };
+        let interpreters = modules.iter().filter(|module| symbol(module, "Py_GetVersion").is_some());
+        let mut found: Vec<_> = interpreters.map(|module| Self::read(modules, module)).collect();
+        // A second libpython may be loaded without ever being started.
+        found.sort_by_key(|runtime| runtime.as_ref().map_or(2, |runtime| u8::from(!runtime.is_started(process))));
+        found.into_iter().next().transpose()
+    }
+
+    fn read(modules: &Modules, module: &Arc<Module>) -> Result<Self, String> {
+        let process = &modules.target.process;
+        let version = read_version(process, module).unwrap_or_else(|| "of an unknown version".into());
+        let minor = version.strip_prefix("3.").and_then(|rest| rest.split('.').next()?.parse().ok());
+        // An executable that refers to a library's variable has the only copy that is used.
+        let variable = |name| {
+            let copy = modules
+                .executable()
+                .filter(|exe| exe.export("Py_GetVersion").is_none())
+                .and_then(|exe| exe.export(name));
+            copy.or_else(|| module.symbol(name)).map(|symbol| symbol.address)
+        };
+        let runtime = || {
+            let address = variable("_PyRuntime")?;
+            let layout = Layout::of(minor?, process, address)?;
+            let evaluators =
+                if layout.nesting == Nesting::OneToOne { find_evaluators(process, module)? } else { vec![] };
+            let (module, version) = (module.clone(), version.clone());
+            Some(Self { module, version, address, layout, code_type: variable("PyCode_Type")?, evaluators })
+        };
+        runtime().ok_or_else(|| {
+            format!(
+                "Python {version} is not understood (3.{} to 3.{} are), so stacks show only native frames.",
+                layout::OLDEST,
+                layout::NEWEST
+            )
+        })
+    }
+
+    fn is_started(&self, memory: &impl Memory) -> bool {
+        memory.read_field(self.address, self.layout.runtime_interpreters).is_ok_and(|first| first != 0)
+    }
+
+    /// Turns true once threads are joined and `atexit` has run, just before modules are torn down.
+    pub fn is_tearing_down(&self, memory: &impl Memory) -> bool {
+        memory.read_field(self.address, self.layout.runtime_finalizing).is_ok_and(|flag| flag != 0)
+    }
+
+    /// The address of that flag, if the probes may read it for ever: `dlclose` cannot take it away.
+    pub fn permanent_teardown_flag(&self, modules: &Modules) -> Option<u64> {
+        let executable = modules.executable()?;
+        let imports = executable.image()?.elf.exported();
+        let is_linked = imports.symbols.iter().any(|symbol| imports.name(symbol).starts_with(b"Py_"));
+        let is_usable =
+            (executable.id == self.module.id || is_linked) && !self.is_tearing_down(&modules.target.process);
+        is_usable.then_some(self.address + self.layout.runtime_finalizing)
+    }
+}
+
+/// Takes the text that `Py_GetVersion` itself would print.
+fn read_version(process: &Process, module: &Module) -> Option<String> {
+    let from_number = || {
+        let [_, micro, minor, major] = process.read_array(module.symbol("Py_Version")?.address).ok()?;
+        Some(format!("{major}.{minor}.{micro}"))
+    };
+    let from_text = || {
+        x86_64::addresses_used(process, module.symbol("Py_GetVersion")?.address).into_iter().find_map(|address| {
+            let bytes = process.read_up_to(address, 16);
+            let text: String =
+                bytes.iter().map(|&byte| char::from(byte)).take_while(|c| c.is_ascii_digit() || *c == '.').collect();
+            (text.split('.').filter(|number| !number.is_empty()).count() == 3).then_some(text)
+        })
+    };
+    from_number().or_else(from_text)
+}
+
+fn find_evaluators(process: &Process, module: &Module) -> Option<Vec<u64>> {
+    let (function, image) = (module.symbol("_PyEval_EvalFrameDefault")?, module.image()?);
+    let tables = Tables::of(&image.elf)?;
+    let start_of = |address: u64| {
+        Some(tables.function(&image.elf, address.wrapping_sub(image.bias))?.start.wrapping_add(image.bias))
+    };
+    let mut starts: Vec<u64> = x86_64::branches_out_of(process, function).into_iter().filter_map(start_of).collect();
+    starts.push(function.address);
+    starts.sort_unstable();
+    starts.dedup();
+    Some(starts)
+}

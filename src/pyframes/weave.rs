@@ -1,0 +1,46 @@
+//! Puts a thread's Python frames into its native stack, in the order of the calls.
+
+use super::layout::Nesting;
+use super::{Activation, Frame, Runtime};
+use crate::unwind;
+
+pub enum Woven<'a> {
+    Native(&'a unwind::Frame),
+    Python(&'a Frame),
+}
+
+/// All three are innermost first. Python frames whose native call was not found come last, so none is lost.
+pub fn weave<'a>(
+    runtime: &Runtime,
+    native: &'a [unwind::Frame],
+    is_whole: bool,
+    activations: &'a [Activation],
+) -> Vec<Woven<'a>> {
+    let hosts = match runtime.layout.nesting {
+        Nesting::OneToOne => by_counting(&runtime.evaluators, native, is_whole, activations.len()),
+        _ => activations.iter().map(|activation| by_address(native, activation.anchor?)).collect(),
+    };
+    let (mut woven, mut placed) = (Vec::new(), 0);
+    for (index, activation) in activations.iter().enumerate() {
+        // One without a host of its own goes with the next that has one.
+        let host = hosts[index..].iter().find_map(|host| *host).unwrap_or(native.len()).max(placed);
+        woven.extend(native[placed..host].iter().map(Woven::Native));
+        woven.extend(activation.frames.iter().map(Woven::Python));
+        placed = host;
+    }
+    woven.extend(native[placed..].iter().map(Woven::Native));
+    woven
+}
+
+fn by_address(native: &[unwind::Frame], anchor: u64) -> Option<usize> {
+    // The step out of a signal handler may span two stacks, and holds nothing.
+    native.windows(2).position(|pair| !pair[1].interrupted && (pair[0].sp..pair[1].sp).contains(&anchor))
+}
+
+fn by_counting(evaluators: &[u64], native: &[unwind::Frame], is_whole: bool, count: usize) -> Vec<Option<usize>> {
+    let is_evaluator = |index: &usize| native[*index].function.is_some_and(|start| evaluators.contains(&start));
+    let calls: Vec<usize> = (0..native.len()).filter(is_evaluator).collect();
+    // A spare call is the innermost, which has not linked its frame yet or has unlinked it already.
+    let spare = if is_whole { calls.len().saturating_sub(count) } else { 0 };
+    (0..count).map(|index| calls.get(spare + index).copied()).collect()
+}

@@ -1,0 +1,381 @@
+//! The data model. Fields and variants are stored by position: append variants, and change nothing else
+//! without a new format version and a migration.
+
+use super::series::{Merge, Series};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+
+pub type FrameId = u32;
+pub type NodeId = u32;
+pub type StackId = u32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum FrameKind {
+    Python,
+    Native,
+    /// The probed entry point at which a stack ends.
+    Allocator,
+    /// Stands for frames that are not known.
+    Missing,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Frame {
+    pub kind: FrameKind,
+    pub name: String,
+    pub file: Option<String>,
+    pub line: Option<u32>,
+    /// The path of a native frame's executable or library.
+    pub module: Option<String>,
+    pub inlined: bool,
+    /// The text of that line.
+    pub source: Option<String>,
+    /// The file was changed after the process started, so `source` may be another line's text.
+    pub source_is_newer: bool,
+}
+
+impl Frame {
+    pub fn named(kind: FrameKind, name: impl Into<String>) -> Self {
+        let name = name.into();
+        Self { kind, name, file: None, line: None, module: None, inlined: false, source: None, source_is_newer: false }
+    }
+}
+
+/// A place in the tree of all stacks. Parents come before their children.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Node {
+    pub parent: Option<NodeId>,
+    pub frame: FrameId,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Stack {
+    /// The innermost frame.
+    pub node: NodeId,
+    pub thread: u32,
+    /// It was unwound to its thread's start.
+    pub is_whole: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Thread {
+    /// As the target sees it. 0 stands for all threads after too many.
+    pub tid: u32,
+    pub name: String,
+}
+
+/// A sum over samples, with what is needed to say how sure it is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Estimate {
+    pub bytes: u64,
+    pub variance: f32,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Held {
+    pub resident: Estimate,
+    pub requested: Estimate,
+    /// The part of `resident` whose pages were never looked at.
+    pub unweighed: u64,
+    pub blocks: u64,
+}
+
+/// One stack's totals since the recording began.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Usage {
+    pub held: Held,
+    pub allocated: Estimate,
+    pub allocated_blocks: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Band {
+    pub low: u64,
+    pub high: u64,
+}
+
+impl Band {
+    pub fn at(value: u64) -> Self {
+        Self { low: value, high: value }
+    }
+
+    pub fn cover(&mut self, other: Self) {
+        *self = Self { low: self.low.min(other.low), high: self.high.max(other.high) };
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Interval {
+    pub rss: Band,
+    /// Resident bytes allocated since the recording began.
+    pub tracked: Band,
+    pub allocated: u64,
+}
+
+impl Merge for Interval {
+    const FINEST_MS: u64 = 20;
+    const MOST_BUCKETS: u64 = 1024;
+
+    fn merge(&mut self, later: Self) {
+        self.rss.cover(later.rss);
+        self.tracked.cover(later.tracked);
+        self.allocated = self.allocated.saturating_add(later.allocated);
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Change {
+    /// At the end of the epoch.
+    pub resident: u64,
+    /// During the epoch.
+    pub allocated: u64,
+}
+
+/// The stacks whose memory changed during a stretch of time.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Epoch(pub BTreeMap<StackId, Change>);
+
+impl Merge for Epoch {
+    const FINEST_MS: u64 = 100;
+    const MOST_BUCKETS: u64 = 128;
+
+    fn merge(&mut self, later: Self) {
+        for (stack, change) in later.0 {
+            let merged = self.0.entry(stack).or_default();
+            *merged =
+                Change { resident: change.resident, allocated: merged.allocated.saturating_add(change.allocated) };
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    pub pid: i32,
+    pub name: String,
+    pub command: Vec<String>,
+    pub executable: String,
+    pub working_directory: String,
+    /// The version, and the path of the module that holds the interpreter.
+    pub python: Option<(String, String)>,
+    /// When the recording of this process began, in milliseconds since 1970.
+    pub began_unix_ms: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Ending {
+    TimeUp,
+    Interrupted,
+    /// It began an orderly exit. Nothing freed during that counts.
+    Exiting,
+    /// It was killed, or ended without calling `exit`.
+    Vanished,
+    /// It called `exec`.
+    Replaced,
+    TakenOver,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Progress {
+    pub elapsed_ms: u64,
+    pub rss_start: u64,
+    pub rss_end: u64,
+    pub samples: u64,
+    pub lost: u64,
+    /// All threads' waits for the recorder, added up.
+    pub waited_ns: u64,
+    pub longest_wait_ns: u64,
+    /// Entry `n` counts the waits of 2^n to 2^(n+1) nanoseconds.
+    pub wait_histogram: Vec<u64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Process {
+    pub identity: Identity,
+    pub threads: Vec<Thread>,
+    pub stacks: Vec<Stack>,
+    pub usage: BTreeMap<StackId, Usage>,
+    pub peak: BTreeMap<StackId, Held>,
+    pub peak_ms: u64,
+    pub timeline: Series<Interval>,
+    pub history: Series<Epoch>,
+    pub progress: Progress,
+    /// Each time that all threads were held, in nanoseconds.
+    pub stops_ns: Vec<u64>,
+    /// From when to when nothing was sampled, in milliseconds.
+    pub gaps: Vec<(u64, u64)>,
+    /// `None` while recording, and after memattach itself was killed.
+    pub ending: Option<Ending>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Recording {
+    pub frames: Vec<Frame>,
+    pub nodes: Vec<Node>,
+    pub processes: Vec<Process>,
+    pub warnings: Vec<String>,
+}
+
+/// One step in the making of a recording.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Record {
+    Frames(Vec<Frame>),
+    Nodes(Vec<Node>),
+    Warning(String),
+    /// For the process with this index, which may be the next unused one.
+    Process(u32, Update),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Update {
+    Identity(Identity),
+    Threads(Vec<Thread>),
+    Stacks(Vec<Stack>),
+    Usage(Vec<(StackId, Usage)>),
+    /// The time of the peak, and the stacks that differ from the previous one.
+    Peak(u64, Vec<(StackId, Held)>),
+    Interval(u64, Interval),
+    Epoch(u64, Epoch),
+    Progress(Progress),
+    Stop(u64),
+    Gap(u64, u64),
+    Ending(Ending),
+}
+
+/// The record refers to something that no earlier one has defined, or holds an impossible number.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Inconsistent;
+
+/// 35 years. Arithmetic on times below this cannot overflow.
+const MOST_MS: u64 = 1 << 40;
+const DEEPEST_NODE: u32 = 1 << 16;
+
+fn require(holds: bool) -> Result<(), Inconsistent> {
+    if holds { Ok(()) } else { Err(Inconsistent) }
+}
+
+impl Recording {
+    /// Checks every index, so that readers of a recording need not.
+    pub fn apply(&mut self, record: Record) -> Result<(), Inconsistent> {
+        match record {
+            Record::Frames(frames) => self.frames.extend(frames),
+            Record::Nodes(nodes) => {
+                for node in nodes {
+                    require((node.frame as usize) < self.frames.len())?;
+                    require(node.parent.is_none_or(|parent| (parent as usize) < self.nodes.len()))?;
+                    self.nodes.push(node);
+                }
+            }
+            Record::Warning(warning) if self.warnings.contains(&warning) => {}
+            Record::Warning(warning) => self.warnings.push(warning),
+            Record::Process(index, update) => {
+                if index as usize == self.processes.len() {
+                    self.processes.push(Process::default());
+                }
+                self.processes.get_mut(index as usize).ok_or(Inconsistent)?.apply(update, self.nodes.len())?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The fewest records that make this recording.
+    pub fn to_records(&self) -> Vec<Record> {
+        let mut records = vec![Record::Frames(self.frames.clone()), Record::Nodes(self.nodes.clone())];
+        records.extend(self.warnings.iter().cloned().map(Record::Warning));
+        for (process, index) in self.processes.iter().zip(0..) {
+            records.extend(process.to_updates().into_iter().map(|update| Record::Process(index, update)));
+        }
+        records
+    }
+
+    /// A stack's frames, outermost first.
+    pub fn frames_of(&self, stack: &Stack) -> Vec<FrameId> {
+        let nodes = std::iter::successors(Some(self.nodes[stack.node as usize]), |node| {
+            Some(self.nodes[node.parent? as usize])
+        });
+        let mut frames: Vec<FrameId> = nodes.take(DEEPEST_NODE as usize).map(|node| node.frame).collect();
+        frames.reverse();
+        frames
+    }
+}
+
+impl Identity {
+    /// What a person would call the program: a Python's script or module, or else the process's name.
+    pub fn title(&self) -> String {
+        let arguments = self.command.iter().skip(1).filter(|_| self.python.is_some());
+        let module =
+            arguments.clone().take_while(|word| !word.ends_with(".py")).skip_while(|word| *word != "-m").nth(1);
+        let script =
+            || arguments.clone().find(|word| word.ends_with(".py") && !word.contains('\n'))?.rsplit('/').next();
+        module.map(String::as_str).or_else(script).unwrap_or(&self.name).to_owned()
+    }
+}
+
+impl Process {
+    pub fn rss_peak(&self) -> u64 {
+        let highs = self.timeline.buckets().iter().map(|(_, interval)| interval.rss.high);
+        highs.fold(self.progress.rss_start.max(self.progress.rss_end), u64::max)
+    }
+
+    fn apply(&mut self, update: Update, node_count: usize) -> Result<(), Inconsistent> {
+        let exists = |stack: &StackId| (*stack as usize) < self.stacks.len();
+        match update {
+            Update::Identity(identity) => {
+                require(identity.began_unix_ms < 1 << 47)?;
+                self.identity = identity;
+            }
+            Update::Threads(threads) => self.threads.extend(threads),
+            Update::Stacks(stacks) => {
+                require(
+                    stacks.iter().all(|s| (s.node as usize) < node_count && (s.thread as usize) < self.threads.len()),
+                )?;
+                self.stacks.extend(stacks);
+            }
+            Update::Usage(usage) => {
+                require(usage.iter().all(|(stack, _)| exists(stack)))?;
+                self.usage.extend(usage);
+            }
+            Update::Peak(time, held) => {
+                require(held.iter().all(|(stack, _)| exists(stack)))?;
+                self.peak_ms = time;
+                self.peak.extend(held);
+                self.peak.retain(|_, held| held.requested.bytes > 0);
+            }
+            Update::Interval(time, interval) => {
+                require(time < MOST_MS)?;
+                self.timeline.push(time, interval);
+            }
+            Update::Epoch(time, epoch) => {
+                require(time < MOST_MS && epoch.0.keys().all(exists))?;
+                self.history.push(time, epoch);
+            }
+            Update::Progress(progress) => {
+                require(progress.elapsed_ms < MOST_MS && progress.wait_histogram.len() < 64)?;
+                self.progress = progress;
+            }
+            Update::Stop(nanoseconds) => self.stops_ns.push(nanoseconds),
+            Update::Gap(from, to) => {
+                require(from <= to && to < MOST_MS)?;
+                self.gaps.push((from, to));
+            }
+            Update::Ending(ending) => self.ending = Some(ending),
+        }
+        Ok(())
+    }
+
+    fn to_updates(&self) -> Vec<Update> {
+        let mut updates = vec![
+            Update::Identity(self.identity.clone()),
+            Update::Threads(self.threads.clone()),
+            Update::Stacks(self.stacks.clone()),
+            Update::Usage(self.usage.clone().into_iter().collect()),
+            Update::Peak(self.peak_ms, self.peak.clone().into_iter().collect()),
+            Update::Progress(self.progress.clone()),
+        ];
+        updates.extend(self.timeline.buckets().iter().map(|&(time, interval)| Update::Interval(time, interval)));
+        updates.extend(self.history.buckets().iter().map(|(time, epoch)| Update::Epoch(*time, epoch.clone())));
+        updates.extend(self.stops_ns.iter().copied().map(Update::Stop));
+        updates.extend(self.gaps.iter().map(|&(from, to)| Update::Gap(from, to)));
+        updates.extend(self.ending.map(Update::Ending));
+        updates
+    }
+}

@@ -1,0 +1,53 @@
+//! One renderer for each format.
+
+mod escape;
+mod flame_layout;
+mod folded;
+mod html;
+mod json;
+mod svg;
+mod text;
+
+pub use escape::printable;
+
+use crate::analysis::{Analysis, Selection};
+use clap::ValueEnum;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    /// The summary
+    #[default]
+    Text,
+    /// A page that works offline
+    Html,
+    /// A flame graph
+    Svg,
+    /// The same as summary.json
+    Json,
+    /// One stack a line, for other flame-graph tools
+    Folded,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    pub selection: Selection,
+    /// For text: where to wrap, and whether to use terminal colours.
+    pub width: usize,
+    pub colour: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { selection: Selection::default(), width: 100, colour: false }
+    }
+}
+
+pub fn render(analysis: &Analysis, format: Format, options: &Options) -> String {
+    match format {
+        Format::Text => text::render(analysis, options),
+        Format::Html => html::render(analysis, &options.selection),
+        Format::Svg => svg::render(analysis, &options.selection),
+        Format::Json => json::render(analysis),
+        Format::Folded => folded::render(analysis, &options.selection),
+    }
+}

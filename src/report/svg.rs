@@ -1,0 +1,144 @@
+//! A flame graph that needs no script: every label is whole, or keyed to a list below.
+
+use super::escape::markup;
+use super::flame_layout::{
+    self, CHARACTER_WIDTH, Content, LINE_HEIGHT, PADDING, Placed, columns_of, is_one_line, wrap,
+};
+use super::folded::full_name;
+use super::text::overview;
+use crate::analysis::{Analysis, Label, Role, Selection, Shown, Tree};
+
+const WIDTH: f64 = 1400.0;
+const MARGIN: f64 = 16.0;
+const KEY_COLUMNS: usize = 2;
+
+pub const HOW_TO_READ: &str = "Each box is a function call. Its width is the memory allocated inside it, the boxes below it are \
+                               the calls that it made, and neighbours are sorted largest first, not by time.";
+
+/// Light tints of the Okabe–Ito colours, which colour-blind readers can tell apart and black text is legible on.
+pub fn colour(role: Role) -> &'static str {
+    match role {
+        Role::User => "#f5b942",
+        Role::Library => "#8ccbf0",
+        Role::Native => "#bfe8d6",
+        Role::Allocator => "#dd9fc3",
+        Role::Marker => "#e6e6e6",
+    }
+}
+
+struct Canvas {
+    body: String,
+    y: f64,
+}
+
+pub fn render(analysis: &Analysis, selection: &Selection) -> String {
+    let tree = analysis.tree(selection);
+    let layout = flame_layout::place(analysis, &tree, WIDTH);
+    let mut canvas = Canvas { body: String::new(), y: MARGIN };
+    canvas.paragraph(&format!("{}: {}", selection.title(), tree.0[0].amount), "heading");
+    analysis.recording.processes.iter().for_each(|process| canvas.paragraph(&overview(process), "about"));
+    canvas.paragraph(HOW_TO_READ, "about");
+    canvas.legend();
+    if layout.boxes.is_empty() {
+        canvas.paragraph(&format!("There is nothing to draw. {}", analysis.verdict()), "about");
+    }
+    layout.boxes.iter().for_each(|placed| canvas.frame(analysis, &tree, placed));
+    canvas.y += layout.height + MARGIN;
+    canvas.keys(&layout.keys);
+
+    let (width, height) = (WIDTH + 2.0 * MARGIN, (canvas.y + MARGIN).ceil());
+    format!(
+        "<svg xmlns=\"http://www.w3.org/2000/svg\" class=\"flame\" width=\"{width}\" height=\"{height}\" viewBox=\"0 0 {width} {height}\">\n\
+         <style>.flame text{{font:12px 'DejaVu Sans Mono',Menlo,Consolas,monospace;fill:#111;white-space:pre}}\
+         .flame .heading{{font-weight:bold}}.flame .place{{fill:#444}}.flame .key{{font-size:10px;text-anchor:middle}}\
+         .flame .frame rect{{stroke:#fff;stroke-width:.6}}</style>\n\
+         <rect width=\"100%\" height=\"100%\" fill=\"#fff\"/>\n{}</svg>\n",
+        canvas.body
+    )
+}
+
+impl Canvas {
+    /// `y` is the top of the line.
+    fn text(&mut self, x: f64, y: f64, class: &str, text: &str) {
+        self.body += &format!("<text x=\"{x:.1}\" y=\"{:.1}\" class=\"{class}\">{}</text>", y + 11.5, markup(text));
+    }
+
+    fn rectangle(&mut self, x: f64, y: f64, width: f64, height: f64, role: Role) {
+        self.body += &format!(
+            "<rect x=\"{x:.1}\" y=\"{y:.1}\" width=\"{width:.1}\" height=\"{height}\" fill=\"{}\"/>",
+            colour(role)
+        );
+    }
+
+    fn paragraph(&mut self, text: &str, class: &str) {
+        for line in wrap(text, (WIDTH / CHARACTER_WIDTH) as usize) {
+            self.text(MARGIN, self.y, class, &line);
+            self.y += LINE_HEIGHT + PADDING;
+        }
+    }
+
+    fn legend(&mut self) {
+        let mut x = MARGIN;
+        self.y += PADDING;
+        for role in Role::ALL {
+            self.rectangle(x, self.y, LINE_HEIGHT, LINE_HEIGHT, role);
+            self.text(x + 20.0, self.y, "about", role.description());
+            x += 44.0 + role.description().len() as f64 * CHARACTER_WIDTH;
+        }
+        self.y += LINE_HEIGHT + MARGIN;
+    }
+
+    fn frame(&mut self, analysis: &Analysis, tree: &Tree, placed: &Placed) {
+        let branch = &tree.0[placed.branch];
+        let name = match branch.shown {
+            Some(Shown::Frame(frame)) => full_name(&analysis.recording.frames[frame as usize]),
+            _ => placed.label.text(),
+        };
+        let (x, y) = (MARGIN + placed.x, self.y + placed.y);
+        self.body += &format!("<g class=\"frame\"><title>{}: {}</title>", branch.amount, markup(&name));
+        self.rectangle(x, y, placed.width, placed.height, placed.label.role);
+        let top_of = |line: usize| y + PADDING + line as f64 * LINE_HEIGHT;
+        match &placed.content {
+            Content::Label(name, place) if is_one_line(&placed.label, placed.width) => {
+                self.text(x + PADDING, top_of(0), "name", &name[0]);
+                let after_name = x + PADDING + (columns_of(&name[0]) + 2) as f64 * CHARACTER_WIDTH;
+                place.iter().for_each(|place| self.text(after_name, top_of(0), "place", place));
+            }
+            Content::Label(name, place) => {
+                let lines = name.iter().map(|line| ("name", line)).chain(place.iter().map(|line| ("place", line)));
+                lines
+                    .enumerate()
+                    .for_each(|(number, (class, line))| self.text(x + PADDING, top_of(number), class, line));
+            }
+            Content::Key(key) => {
+                let lines = wrap(key, 2).into_iter().enumerate();
+                lines.for_each(|(number, line)| self.text(x + placed.width / 2.0, top_of(number), "key", &line));
+            }
+            Content::Empty => {}
+        }
+        self.body += "</g>\n";
+    }
+
+    fn keys(&mut self, keys: &[(String, Label)]) {
+        if keys.is_empty() {
+            return;
+        }
+        self.paragraph("The narrow boxes", "heading");
+        let (top, column_width, key_width) = (self.y, WIDTH / KEY_COLUMNS as f64, 26.0);
+        for (column, entries) in keys.chunks(keys.len().div_ceil(KEY_COLUMNS)).enumerate() {
+            let (x, mut y) = (MARGIN + column as f64 * column_width, top);
+            for (key, label) in entries {
+                self.body += "<g class=\"entry\">";
+                self.rectangle(x, y + 1.0, key_width, LINE_HEIGHT - 1.0, label.role);
+                self.text(x + key_width / 2.0, y, "key", key);
+                for line in wrap(&label.text(), ((column_width - key_width - 2.0 * MARGIN) / CHARACTER_WIDTH) as usize)
+                {
+                    self.text(x + key_width + 6.0, y, "name", &line);
+                    y += LINE_HEIGHT;
+                }
+                self.body += "</g>\n";
+            }
+            self.y = self.y.max(y);
+        }
+    }
+}

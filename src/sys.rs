@@ -1,0 +1,115 @@
+//! The system calls that no safe crate offers in the form we need.
+#![allow(unsafe_code)]
+
+use nix::errno::Errno;
+use nix::unistd::Pid;
+use std::fs::File;
+use std::io;
+use std::sync::atomic::AtomicU32;
+use std::time::Duration;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stop {
+    /// By our interrupt, or by job control.
+    Paused,
+    /// On entering or leaving a system call.
+    SystemCall,
+    /// About to take this signal.
+    Signal(i32),
+    Gone,
+}
+
+// nix consumes a stop for a real-time signal and then fails, so waiting and resuming go through libc.
+pub fn poll_stop(tid: Pid) -> Option<Stop> {
+    let mut status = 0;
+    // SAFETY: `status` is a valid place for the result.
+    let waited = unsafe { libc::waitpid(tid.as_raw(), &mut status, libc::__WALL | libc::WNOHANG) };
+    Some(match waited {
+        0 => return None,
+        ..0 => Stop::Gone,
+        _ if !libc::WIFSTOPPED(status) => Stop::Gone,
+        _ if status >> 16 == libc::PTRACE_EVENT_STOP => Stop::Paused,
+        _ if libc::WSTOPSIG(status) == libc::SIGTRAP | 0x80 => Stop::SystemCall,
+        _ => Stop::Signal(libc::WSTOPSIG(status)),
+    })
+}
+
+/// Fails only for a thread that has ended.
+pub fn detach(tid: Pid, signal: i32) {
+    // SAFETY: the request takes no pointers.
+    unsafe { libc::ptrace(libc::PTRACE_DETACH, tid.as_raw(), 0usize, signal as usize) };
+}
+
+pub fn resume_until_system_call(tid: Pid, signal: i32) -> nix::Result<()> {
+    // SAFETY: the request takes no pointers.
+    Errno::result(unsafe { libc::ptrace(libc::PTRACE_SYSCALL, tid.as_raw(), 0usize, signal as usize) }).map(drop)
+}
+
+/// Where the thread's restartable-sequence area is, if it has one and the kernel (5.13) tells.
+pub fn rseq_area(tid: Pid) -> Option<u64> {
+    const PTRACE_GET_RSEQ_CONFIGURATION: libc::c_uint = 0x420f;
+    let mut configuration = [0u64; 3];
+    let (size, pointer) = (size_of_val(&configuration), configuration.as_mut_ptr());
+    // SAFETY: the kernel writes at most `size` bytes at `pointer`.
+    let result = unsafe { libc::ptrace(PTRACE_GET_RSEQ_CONFIGURATION as _, tid.as_raw(), size, pointer) };
+    (result > 0 && configuration[0] != 0).then_some(configuration[0])
+}
+
+/// Returns when woken, when `word` is not `expected`, after `timeout`, or for no reason.
+pub fn futex_wait(word: &AtomicU32, expected: u32, timeout: Duration) {
+    let timeout = libc::timespec { tv_sec: timeout.as_secs() as _, tv_nsec: timeout.subsec_nanos().into() };
+    // SAFETY: both pointers are valid for the length of the call.
+    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAIT, expected, &timeout) };
+}
+
+pub fn futex_wake(word: &AtomicU32) {
+    // SAFETY: the pointer is valid for the length of the call.
+    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, 1) };
+}
+
+/// Asks for short time slices for this thread, so that it runs as soon as it wakes (Linux 6.12).
+/// That takes no privilege, and gives it no larger share of the processor.
+pub fn prefer_prompt_scheduling() {
+    // SAFETY: the call takes no pointers.
+    let nice = unsafe { libc::getpriority(libc::PRIO_PROCESS, 0) };
+    let attributes = libc::sched_attr {
+        size: size_of::<libc::sched_attr>() as u32,
+        sched_policy: libc::SCHED_OTHER as u32,
+        sched_flags: 0,
+        sched_nice: nice,
+        sched_priority: 0,
+        sched_runtime: 100_000,
+        sched_deadline: 0,
+        sched_period: 0,
+    };
+    // SAFETY: `attributes` is valid and states its own size. A refusal costs only latency.
+    unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &attributes, 0) };
+}
+
+/// libc's `setgroups` would change every thread.
+pub fn set_thread_groups(groups: &[u32]) -> nix::Result<()> {
+    // SAFETY: the kernel reads `groups.len()` IDs from the slice.
+    Errno::result(unsafe { libc::syscall(libc::SYS_setgroups, groups.len(), groups.as_ptr()) }).map(drop)
+}
+
+/// Runs `work` with Ctrl-Z and its relatives ignored. Were we stopped during it, the target would stay stopped too.
+pub fn without_job_control<T>(work: impl FnOnce() -> T) -> T {
+    const SIGNALS: [i32; 3] = [libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU];
+    // SAFETY: we install no handler for these signals, so only their default and ignoring are exchanged.
+    let set = |signal, action| unsafe { libc::signal(signal, action) };
+    let before = SIGNALS.map(|signal| (signal, set(signal, libc::SIG_IGN)));
+    let result = work();
+    before.into_iter().for_each(|(signal, action)| _ = set(signal, action));
+    result
+}
+
+pub fn map_file(file: &File) -> io::Result<memmap2::Mmap> {
+    // SAFETY: these are programs and their debug files, which installers replace and do not rewrite.
+    // Every parser of the bytes checks its bounds.
+    unsafe { memmap2::Mmap::map(file) }
+}
+
+/// Between two polls of a traced thread, which may need this very processor to reach its stop.
+pub fn pause_briefly() {
+    std::thread::sleep(Duration::from_micros(10));
+}

@@ -1,0 +1,175 @@
+//! The executable and libraries that a process has loaded, and the files behind them.
+
+use super::elf::{self, Elf, Symbol};
+use super::files::Files;
+use super::maps::Mapping;
+use super::{Memory, PAGE, Process};
+use object::LittleEndian as Le;
+use object::read::elf::ProgramHeader;
+use rustc_hash::FxHashMap;
+use std::fs::File;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
+/// Bounds the copy of a library that can only be read from the target's memory.
+const LARGEST_IMAGE: u64 = 1 << 30;
+
+/// A process together with the way to its files.
+pub struct Target {
+    pub process: Process,
+    pub files: Files,
+}
+
+/// One load of one ELF file. The file is opened on first use.
+pub struct Module {
+    /// Unique among all modules of a target, also after this one is unloaded.
+    pub id: u32,
+    /// As the target would name it.
+    pub path: PathBuf,
+    /// From the first executable byte to the last.
+    pub code: Range<u64>,
+    first_code: Mapping,
+    /// Where the start of the file is mapped.
+    pub base: u64,
+    target: Arc<Target>,
+    image: OnceLock<Option<Image>>,
+}
+
+pub struct Image {
+    pub elf: Arc<Elf>,
+    /// Added to a linked address, it gives the address in the process.
+    pub bias: u64,
+}
+
+impl Module {
+    pub fn name(&self) -> String {
+        self.path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+    }
+
+    pub fn image(&self) -> Option<&Image> {
+        let load = || {
+            let elf = self.open_file().or_else(|| self.copy_from_memory())?;
+            let bias = self.first_code.range.start.wrapping_sub(elf.code_address(self.first_code.offset)?);
+            Some(Image { elf: Arc::new(elf), bias })
+        };
+        self.image.get_or_init(load).as_ref()
+    }
+
+    /// An exported symbol, at its address in the process.
+    pub fn export(&self, name: &str) -> Option<Symbol> {
+        self.image().and_then(|image| Some(image.place(image.elf.export(name)?)))
+    }
+
+    /// Any symbol. This scans the whole table, so keep it for the few modules where a symbol may be local.
+    pub fn symbol(&self, name: &str) -> Option<Symbol> {
+        self.export(name)
+            .or_else(|| self.image().and_then(|image| Some(image.place(image.elf.symbol_table().find(name)?))))
+    }
+
+    fn open_file(&self) -> Option<Elf> {
+        let Target { process, files } = &*self.target;
+        let Range { start, end } = self.first_code.range;
+        // The first page holds the build ID, so a file that was replaced on disk differs there.
+        let loaded = process.read_up_to(self.base, PAGE as usize / 2);
+        let matching =
+            |file: std::io::Result<File>| Elf::map(&file.ok()?).filter(|elf| elf.bytes().starts_with(&loaded));
+        if self.first_code.inode == 0 {
+            return None;
+        }
+        // The last two reach deleted files. The mapping's own link needs CAP_SYS_ADMIN.
+        matching(files.open(&self.path))
+            .or_else(|| matching(File::open(process.path(&format!("map_files/{start:x}-{end:x}")))))
+            .or_else(|| matching(File::open(process.path("exe"))).filter(|_| !loaded.is_empty()))
+    }
+
+    /// Rebuilds the file's loaded part. That gives unwind tables and exported names, but no local symbols.
+    fn copy_from_memory(&self) -> Option<Elf> {
+        let process = &self.target.process;
+        if self.first_code.is_named("[vdso]") {
+            return Elf::parse(process.read_vec(self.base, (self.code.end - self.base) as usize).ok()?, 0);
+        }
+        let mut segments = elf::program_headers(&process.read_vec(self.base, PAGE as usize).ok()?)?;
+        segments.retain(|segment| segment.p_type(Le) == object::elf::PT_LOAD);
+        let bias = self.base.wrapping_sub(segments.first()?.p_vaddr(Le));
+        let end_of = |(start, length): (u64, u64)| start.saturating_add(length);
+        let size = segments.iter().map(|segment| end_of(segment.file_range(Le))).max()?;
+        let mut bytes = vec![0; Some(size).filter(|&size| size <= LARGEST_IMAGE)? as usize];
+        for segment in &segments {
+            let part = &mut bytes[segment.p_offset(Le) as usize..end_of(segment.file_range(Le)) as usize];
+            process.read_some(bias.wrapping_add(segment.p_vaddr(Le)), part);
+        }
+        Elf::parse(bytes, bias)
+    }
+}
+
+impl Image {
+    pub fn place(&self, symbol: Symbol) -> Symbol {
+        Symbol { address: symbol.address.wrapping_add(self.bias), ..symbol }
+    }
+}
+
+/// The modules loaded at one instant, in address order.
+#[derive(Clone)]
+pub struct Modules {
+    pub target: Arc<Target>,
+    list: Vec<Arc<Module>>,
+    next_id: u32,
+}
+
+impl Modules {
+    pub fn new(target: Arc<Target>, mappings: &[Mapping]) -> Self {
+        Self { target, list: Vec::new(), next_id: 0 }.updated(mappings)
+    }
+
+    /// Modules that are still loaded stay the same objects, and keep their open files.
+    pub fn updated(&self, mappings: &[Mapping]) -> Self {
+        let mut bases = FxHashMap::default();
+        let mut found: Vec<(u64, &Mapping, u64)> = Vec::new();
+        for mapping in mappings.iter().filter(|mapping| mapping.inode != 0 || mapping.is_named("[vdso]")) {
+            let file = (mapping.device, mapping.inode);
+            // lld packs a small file's segments into its first page, so code too can have offset 0.
+            let continues = bases.get(&file).is_some_and(|&(_, end)| end == mapping.range.start) && mapping.executable;
+            if mapping.offset == 0 && !continues {
+                bases.insert(file, (mapping.range.start, mapping.range.end));
+            }
+            let Some(&(base, _)) = bases.get(&file).filter(|_| mapping.executable) else { continue };
+            match found.last_mut() {
+                Some((last_base, _, end)) if *last_base == base => *end = mapping.range.end,
+                _ => found.push((base, mapping, mapping.range.end)),
+            }
+        }
+        let mut next_id = self.next_id;
+        let module = |(base, first_code, end): (u64, &Mapping, u64)| {
+            let known = self.find(first_code.range.start).filter(|module| module.first_code == *first_code);
+            known.cloned().unwrap_or_else(|| {
+                next_id += 1;
+                Arc::new(Module {
+                    id: next_id,
+                    path: self.target.files.inside_root(&first_code.path),
+                    code: first_code.range.start..end,
+                    first_code: first_code.clone(),
+                    base,
+                    target: self.target.clone(),
+                    image: OnceLock::new(),
+                })
+            })
+        };
+        let list = found.into_iter().map(module).collect();
+        Self { target: self.target.clone(), list, next_id }
+    }
+
+    /// The module whose code holds `address`.
+    pub fn find(&self, address: u64) -> Option<&Arc<Module>> {
+        let index = self.list.partition_point(|module| module.code.end <= address);
+        self.list.get(index).filter(|module| module.code.contains(&address))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Arc<Module>> {
+        self.list.iter()
+    }
+
+    pub fn executable(&self) -> Option<&Arc<Module>> {
+        self.find(self.target.process.auxiliary(libc::AT_ENTRY)?)
+    }
+}

@@ -1,0 +1,205 @@
+//! A live process, seen through `/proc`.
+
+use super::maps::{self, Mapping};
+use super::{Memory, PAGE};
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
+
+/// Why a process cannot be opened. Each message ends with the remedy.
+#[derive(Debug, thiserror::Error)]
+pub enum Refusal {
+    #[error(
+        "there is no such process\nCheck the PID with `ps`; inside a container, use the PID that the container sees."
+    )]
+    Missing,
+    #[error(
+        "it has already exited (a zombie that its parent {parent} has not collected)\nIts memory is gone. Start it again, and attach while it runs."
+    )]
+    Zombie { parent: String },
+    #[error("it is a kernel thread, which has no memory of its own\nGive the PID of a program.")]
+    KernelThread,
+    #[error("it is a 32-bit program\nmemattach records only 64-bit x86-64 programs; use a 64-bit build.")]
+    Not64Bit,
+    #[error("that is memattach itself\nGive the PID of the program to record.")]
+    Ourselves,
+    #[error("{name} (pid {pid}) is already tracing it\nDetach {name}, then retry.")]
+    Traced { name: String, pid: i32 },
+    #[error("permission denied\n{0}")]
+    Denied(String),
+    #[error("{0}\nCheck that /proc is mounted and that the process is still running.")]
+    Other(io::Error),
+}
+
+/// The `Key: value` lines of a `status` file.
+pub struct Status(String);
+
+impl Status {
+    pub fn read(folder: impl Into<PathBuf>) -> io::Result<Self> {
+        Ok(Self(String::from_utf8_lossy(&fs::read(folder.into().join("status"))?).into_owned()))
+    }
+
+    /// Empty where the kernel has no such line.
+    pub fn get(&self, key: &str) -> &str {
+        self.0.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':')).unwrap_or_default().trim()
+    }
+
+    pub fn numbers(&self, key: &str) -> Vec<u32> {
+        self.get(key).split_whitespace().filter_map(|number| number.parse().ok()).collect()
+    }
+
+    pub fn number(&self, key: &str) -> u32 {
+        self.numbers(key).first().copied().unwrap_or(0)
+    }
+
+    pub fn is_dead(&self) -> bool {
+        self.get("State").starts_with(['Z', 'X'])
+    }
+}
+
+pub struct Process {
+    pub pid: i32,
+    /// The `/proc` folder of a thread that runs: the main thread may have ended before the others.
+    folder: PathBuf,
+    /// Stays bound to the address space that was opened, so neither `exec` nor a reused PID can fool us.
+    memory: File,
+    statm: File,
+}
+
+impl Process {
+    /// Opens the process that `id` names, or that thread `id` belongs to. Does not disturb it.
+    pub fn open(id: i32) -> Result<Self, Refusal> {
+        let explain = |error: io::Error| match error.kind() {
+            ErrorKind::NotFound => Refusal::Missing,
+            _ if error.raw_os_error() == Some(libc::ESRCH) => Refusal::Missing,
+            ErrorKind::PermissionDenied => Refusal::Denied(super::permission::remedy(id)),
+            _ => Refusal::Other(error),
+        };
+        let status = Status::read(format!("/proc/{id}")).map_err(explain)?;
+        let pid = status.number("Tgid") as i32;
+        if pid as u32 == std::process::id() {
+            return Err(Refusal::Ourselves);
+        }
+        let (folder, status) = thread_ids(pid)
+            .into_iter()
+            .map(|tid| PathBuf::from(format!("/proc/{tid}")))
+            .find_map(|folder| Status::read(&folder).ok().filter(|status| !status.is_dead()).map(|s| (folder, s)))
+            .ok_or_else(|| Refusal::Zombie { parent: status.get("PPid").to_owned() })?;
+        if status.get("VmSize").is_empty() {
+            return Err(Refusal::KernelThread);
+        }
+        let memory = File::options().read(true).write(true).open(folder.join("mem")).map_err(explain)?;
+        let statm = File::open(folder.join("statm")).map_err(explain)?;
+        let mut identity = [0; 5];
+        let executable = File::open(folder.join("exe")).and_then(|file| file.read_exact_at(&mut identity, 0));
+        if executable.is_ok() && identity[4] != object::elf::ELFCLASS64.0 {
+            return Err(Refusal::Not64Bit);
+        }
+        match tracer(&status) {
+            Some(refusal) => Err(refusal),
+            None => Ok(Self { pid, folder, memory, statm }),
+        }
+    }
+
+    /// A file in the process's `/proc` folder.
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.join(name)
+    }
+
+    pub fn status(&self) -> io::Result<Status> {
+        Status::read(&self.folder)
+    }
+
+    pub fn thread_status(&self, tid: i32) -> io::Result<Status> {
+        Status::read(format!("/proc/{}/task/{tid}", self.pid))
+    }
+
+    pub fn threads(&self) -> Vec<i32> {
+        thread_ids(self.pid)
+    }
+
+    pub fn descendants(&self) -> Vec<i32> {
+        let pairs = remoteprocess::Process::new(self.pid).and_then(|process| process.child_processes());
+        pairs.unwrap_or_default().into_iter().map(|(child, _parent)| child).collect()
+    }
+
+    pub fn mappings(&self) -> io::Result<Vec<Mapping>> {
+        Ok(maps::parse(&fs::read(self.path("maps"))?))
+    }
+
+    pub fn name(&self) -> String {
+        self.status().map(|status| status.get("Name").to_owned()).unwrap_or_default()
+    }
+
+    pub fn command(&self) -> Vec<String> {
+        let line = fs::read(self.path("cmdline")).unwrap_or_default();
+        String::from_utf8_lossy(&line).trim_end_matches('\0').split('\0').map(str::to_owned).collect()
+    }
+
+    /// An entry of the auxiliary vector, such as `AT_ENTRY`.
+    pub fn auxiliary(&self, key: u64) -> Option<u64> {
+        let entries: Vec<u64> = super::memory::words(&fs::read(self.path("auxv")).ok()?).collect();
+        entries.chunks_exact(2).find(|entry| entry[0] == key).map(|entry| entry[1])
+    }
+
+    /// A numeric field of `stat`, counted as proc(5) does.
+    fn statistic(&self, number: usize) -> Option<u64> {
+        let text = fs::read(self.path("stat")).ok()?;
+        // The second field is the name, which may hold anything.
+        let after_name = text.rsplit(|&byte| byte == b')').next()?;
+        std::str::from_utf8(after_name).ok()?.split_whitespace().nth(number - 3)?.parse().ok()
+    }
+
+    pub fn started(&self) -> SystemTime {
+        const TICK: Duration = Duration::from_millis(10);
+        let uptime =
+            nix::time::clock_gettime(nix::time::ClockId::CLOCK_BOOTTIME).map_or(Duration::ZERO, Duration::from);
+        // Rounded up, so that a file written just before the start is not taken for a newer one.
+        let after_boot = TICK.mul_f64(self.statistic(22).unwrap_or(0) as f64 + 2.0);
+        SystemTime::now() - uptime + after_boot
+    }
+
+    pub fn heap_start(&self) -> u64 {
+        self.statistic(47).unwrap_or(0)
+    }
+
+    /// The main thread's first stack pointer.
+    pub fn stack_start(&self) -> u64 {
+        self.statistic(28).unwrap_or(0)
+    }
+
+    /// Resident bytes, or `None` once the process has let go of its memory.
+    pub fn rss(&self) -> Option<u64> {
+        let mut text = [0; 128];
+        let length = self.statm.read_at(&mut text, 0).ok()?;
+        let pages: u64 = std::str::from_utf8(&text[..length]).ok()?.split(' ').nth(1)?.parse().ok()?;
+        (pages > 0).then_some(pages * PAGE)
+    }
+
+    /// Writes as a debugger does, into code as well.
+    pub fn write(&self, at: u64, bytes: &[u8]) -> io::Result<()> {
+        self.memory.write_all_at(bytes, at)
+    }
+}
+
+impl Memory for Process {
+    // Not `process_vm_readv`: it pins pages, which un-shares what `fork` shared.
+    fn read_some(&self, at: u64, into: &mut [u8]) -> usize {
+        self.memory.read_at(into, at).unwrap_or(0)
+    }
+}
+
+/// Names the debugger that holds a thread, if one does.
+pub fn tracer(thread: &Status) -> Option<Refusal> {
+    let pid = Some(thread.number("TracerPid") as i32).filter(|&pid| pid != 0)?;
+    let name = Status::read(format!("/proc/{pid}")).map_or("a debugger".into(), |status| status.get("Name").into());
+    Some(Refusal::Traced { name, pid })
+}
+
+/// The main thread comes first.
+fn thread_ids(pid: i32) -> Vec<i32> {
+    let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+}

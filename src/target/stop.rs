@@ -1,0 +1,180 @@
+//! Holds every thread of a process still for a moment. No tracer stays attached afterwards.
+
+use super::process::{Refusal, tracer};
+use super::{Process, permission};
+use crate::sys::{self, Stop};
+use anyhow::{Context, Result, anyhow, bail};
+use libc::user_regs_struct as Registers;
+use nix::errno::Errno;
+use nix::sys::ptrace::{self, Options};
+use nix::unistd::Pid;
+use rustc_hash::FxHashSet;
+use std::time::{Duration, Instant};
+
+/// How long stopped threads wait for the others. A thread deep in the kernel cannot stop.
+const GATHERING: Duration = Duration::from_millis(40);
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// The kernel's own result for "run this call again, unless a signal handler runs first".
+pub const ERESTARTNOHAND: i64 = -514;
+
+/// Calls that a mere stop makes fail with `EINTR`, and that have had no effect when they do.
+const SPURIOUSLY_INTERRUPTED: [i64; 22] = {
+    use libc::*;
+    const SYS_IO_PGETEVENTS: i64 = 333;
+    [
+        SYS_epoll_wait,
+        SYS_epoll_pwait,
+        SYS_epoll_pwait2,
+        SYS_semop,
+        SYS_semtimedop,
+        SYS_rt_sigtimedwait,
+        SYS_accept,
+        SYS_accept4,
+        SYS_recvfrom,
+        SYS_recvmsg,
+        SYS_recvmmsg,
+        SYS_sendto,
+        SYS_sendmsg,
+        SYS_sendmmsg,
+        SYS_read,
+        SYS_readv,
+        SYS_write,
+        SYS_writev,
+        SYS_connect,
+        SYS_io_getevents,
+        SYS_IO_PGETEVENTS,
+        SYS_io_uring_enter,
+    ]
+};
+
+/// The moment was wrong, nothing was changed, and another try may work.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct BadMoment(pub &'static str);
+
+pub struct Thread {
+    pub tid: Pid,
+    pub registers: Registers,
+    /// A signal that the thread was about to take, and takes on release.
+    pub signal: i32,
+}
+
+impl Thread {
+    pub fn set_registers(&mut self, registers: Registers) -> Result<()> {
+        ptrace::setregs(self.tid, registers).context("cannot set a thread's registers")?;
+        self.registers = registers;
+        Ok(())
+    }
+
+    pub fn is_in_system_call(&self) -> bool {
+        self.registers.orig_rax as i64 >= 0
+    }
+
+    fn hide_interruption(&mut self) -> Result<()> {
+        let interrupted = self.registers.rax as i64 == -i64::from(libc::EINTR);
+        if interrupted && SPURIOUSLY_INTERRUPTED.contains(&(self.registers.orig_rax as i64)) {
+            self.set_registers(Registers { rax: ERESTARTNOHAND as u64, ..self.registers })?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Thread {
+    fn drop(&mut self) {
+        sys::detach(self.tid, self.signal);
+    }
+}
+
+/// Runs `work` with all threads stopped, and returns its result and the longest time that they were held.
+/// Starts over for as long as `work` fails with [`BadMoment`].
+pub fn while_stopped<T: Send>(
+    process: &Process,
+    mut work: impl FnMut(&mut [Thread]) -> Result<T> + Send,
+) -> Result<(T, Duration)> {
+    let began = Instant::now();
+    let mut longest = Duration::ZERO;
+    for attempt in 0.. {
+        // Each attempt has a thread of its own, whose end lets go of a thread that was seized but never stopped.
+        let once = || {
+            sys::prefer_prompt_scheduling();
+            let held = Instant::now();
+            let result = gather(process).and_then(|mut threads| work(&mut threads));
+            longest = longest.max(held.elapsed());
+            result
+        };
+        let outcome = sys::without_job_control(|| std::thread::scope(|scope| scope.spawn(once).join()));
+        match outcome.map_err(|_| anyhow!("the tracer panicked"))? {
+            Err(error) if error.is::<BadMoment>() && began.elapsed() < PATIENCE => {
+                std::thread::sleep(Duration::from_millis(1 << attempt.min(8)));
+            }
+            result => return result.map(|value| (value, longest)),
+        }
+    }
+    unreachable!("the attempts do not run out")
+}
+
+fn gather(process: &Process) -> Result<Vec<Thread>> {
+    let deadline = Instant::now() + GATHERING;
+    let mut seen = FxHashSet::default();
+    let mut stopped = Vec::new();
+    loop {
+        // Seizing stops nobody, so do all of it before the first interrupt.
+        let mut awaited = Vec::new();
+        for tid in process.threads().into_iter().filter(|&tid| seen.insert(tid)) {
+            awaited.extend(seize(process, tid)?);
+        }
+        if awaited.is_empty() {
+            return if stopped.is_empty() { Err(Refusal::Missing.into()) } else { Ok(stopped) };
+        }
+        // A failed interrupt means that the thread has ended, which the wait then reports.
+        awaited.iter().for_each(|&tid| _ = ptrace::interrupt(tid));
+        // Whoever stops is dealt with at once, so that a slow thread does not leave others with a stray EINTR.
+        while !awaited.is_empty() {
+            let before = awaited.len();
+            awaited.retain(|&tid| {
+                let Some(stop) = sys::poll_stop(tid) else { return true };
+                stopped.extend(adopt(tid, stop));
+                false
+            });
+            if awaited.len() == before {
+                if Instant::now() > deadline {
+                    bail!(BadMoment("one of its threads stays blocked in the kernel and cannot be paused"));
+                }
+                sys::pause_briefly();
+            }
+        }
+    }
+}
+
+/// `None` for a thread that has ended.
+fn seize(process: &Process, tid: i32) -> Result<Option<Pid>> {
+    let pid = Pid::from_raw(tid);
+    match ptrace::seize(pid, Options::PTRACE_O_TRACESYSGOOD) {
+        Ok(()) => Ok(Some(pid)),
+        Err(Errno::ESRCH) => Ok(None),
+        Err(error) => match process.thread_status(tid) {
+            Ok(status) if !status.is_dead() => match tracer(&status) {
+                // Samplers such as py-spy, and our own previous attempt, hold a thread only briefly.
+                Some(refusal) => Err(anyhow!(BadMoment("a debugger holds it")).context(refusal)),
+                None if error == Errno::EPERM => {
+                    let refusal = Refusal::Denied(permission::remedy(process.pid));
+                    // The other tracer may have let go between our two looks.
+                    ptrace::seize(pid, Options::PTRACE_O_TRACESYSGOOD).map(|()| Some(pid)).map_err(|_| refusal.into())
+                }
+                None => Err(error).context("ptrace failed"),
+            },
+            _ => Ok(None),
+        },
+    }
+}
+
+fn adopt(tid: Pid, stop: Stop) -> Option<Thread> {
+    let signal = match stop {
+        Stop::Gone => return None,
+        Stop::Signal(signal) => signal,
+        Stop::Paused | Stop::SystemCall => 0,
+    };
+    let mut thread = Thread { tid, registers: ptrace::getregs(tid).ok()?, signal };
+    thread.hide_interruption().ok().map(|()| thread)
+}

@@ -1,0 +1,14 @@
+//! Native stacks: from registers and stack bytes to addresses, and from addresses to names and lines.
+
+mod debug_files;
+mod demangle;
+mod registers;
+mod stable_bytes;
+mod symbols;
+mod tables;
+mod walk;
+
+pub use registers::Registers;
+pub use symbols::{Place, Symbolizer};
+pub use tables::Tables;
+pub use walk::{End, Frame, Unwinder};

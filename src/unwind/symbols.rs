@@ -1,0 +1,150 @@
+//! From an address in a module to function names, files and lines.
+
+use super::debug_files;
+use super::demangle::demangle;
+use super::stable_bytes::StableBytes;
+use super::tables::Tables;
+use crate::target::elf::{Elf, SymbolTable};
+use crate::target::files::Files;
+use crate::target::modules::Module;
+use gimli::{Dwarf, EndianReader, LittleEndian, Reader as _, SectionId};
+use object::read::elf::Sym;
+use object::{CompressionFormat, LittleEndian as Le, Object, ObjectSection};
+use rustc_hash::FxHashMap;
+use std::sync::Arc;
+
+/// Compressed debug sections must be unpacked into our own memory, which the target may need more.
+const LARGEST_UNPACKED_SECTION: u64 = 256 << 20;
+
+type Reader = EndianReader<LittleEndian, StableBytes>;
+
+/// A function, and the line in it where known.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Place {
+    pub function: String,
+    pub file: Option<String>,
+    pub line: Option<u32>,
+    pub inlined: bool,
+}
+
+#[derive(Default)]
+pub struct Symbolizer {
+    modules: FxHashMap<u32, Option<Names>>,
+}
+
+struct Names {
+    /// The module itself, then whichever of its debug files exist.
+    files: Vec<(Arc<Elf>, Functions)>,
+    lines: Option<addr2line::Context<Reader>>,
+    tables: Option<Tables>,
+}
+
+/// Indices into a file's symbols, sorted by address.
+struct Functions(Vec<(u64, u32)>);
+
+impl Symbolizer {
+    /// The calls in progress at a linked address, innermost first. There is always at least one.
+    pub fn places(&mut self, files: &Files, module: &Module, address: u64) -> Vec<Place> {
+        let names = self.modules.entry(module.id).or_insert_with(|| Names::load(files, module)).as_ref();
+        let mut places = names.and_then(|names| names.debug_places(address)).unwrap_or_default();
+        let mut outermost = places.pop().unwrap_or_default();
+        outermost.inlined = false;
+        // Debug data has only bare names for C++ functions local to a file, and glibc's internal aliases.
+        match names.and_then(|names| names.symbol(address)) {
+            Some(symbol) => outermost.function = symbol,
+            None if outermost.function.is_empty() => {
+                // Named by its start, a nameless function is one frame, whichever of its calls is in progress.
+                let start = names.and_then(|names| names.tables.as_ref()?.function(&names.files[0].0, address));
+                outermost.function = format!("{}+{:#x}", module.name(), start.map_or(address, |range| range.start));
+            }
+            None => {}
+        }
+        places.retain(|place| !place.function.is_empty());
+        places.push(outermost);
+        places
+    }
+}
+
+impl Names {
+    fn load(files: &Files, module: &Module) -> Option<Self> {
+        let own = module.image()?.elf.clone();
+        let has_lines = |elf: &Elf| elf.sections().is_some_and(|file| file.section_by_name(".debug_line").is_some());
+        let separate =
+            (!has_lines(&own)).then(|| debug_files::separate(files, &own, &module.path)).flatten().map(Arc::new);
+        let extra = separate.clone().or_else(|| debug_files::embedded(&own).map(Arc::new));
+        let lines = Some(separate.as_ref().unwrap_or(&own)).filter(|elf| has_lines(elf)).and_then(|elf| {
+            let mut dwarf = Dwarf::load(|id| section(elf, id).ok_or(())).ok()?;
+            if let Some(shared) = debug_files::supplementary(files, elf).map(Arc::new) {
+                dwarf.load_sup(|id| section(&shared, id).ok_or(())).ok()?;
+            }
+            addr2line::Context::from_dwarf(dwarf).ok()
+        });
+        let tables = Tables::of(&own);
+        let indexed = |elf: Arc<Elf>| (elf.clone(), Functions::of(symbols_of(&elf)));
+        Some(Self { files: [own].into_iter().chain(extra).map(indexed).collect(), lines, tables })
+    }
+
+    fn symbol(&self, address: u64) -> Option<String> {
+        self.files.iter().find_map(|(elf, functions)| functions.name(symbols_of(elf), address).map(demangle))
+    }
+
+    fn debug_places(&self, address: u64) -> Option<Vec<Place>> {
+        let mut frames = self.lines.as_ref()?.find_frames(address).skip_all_loads().ok()?;
+        let mut places = Vec::new();
+        while let Ok(Some(frame)) = frames.next() {
+            let name = frame.function.as_ref().and_then(|function| function.name.to_slice().ok());
+            places.push(Place {
+                function: name.map(|name| demangle(&name)).unwrap_or_default(),
+                file: frame.location.as_ref().and_then(|location| location.file).map(str::to_owned),
+                line: frame.location.and_then(|location| location.line),
+                inlined: true,
+            });
+        }
+        Some(places)
+    }
+}
+
+fn symbols_of(elf: &Elf) -> SymbolTable<'_> {
+    Some(elf.symbol_table()).filter(|table| !table.symbols.is_empty()).unwrap_or_else(|| elf.exported())
+}
+
+impl Functions {
+    fn of(table: SymbolTable) -> Self {
+        let functions = table.symbols.iter().zip(0..).filter(|(symbol, _)| {
+            matches!(symbol.st_type(), object::elf::STT_FUNC | object::elf::STT_GNU_IFUNC) && !symbol.is_undefined(Le)
+        });
+        let mut index: Vec<_> = functions.map(|(symbol, index)| (symbol.st_value(Le), index)).collect();
+        index.sort_unstable_by_key(|&(address, _)| address);
+        Self(index)
+    }
+
+    /// Only a symbol that covers the address will do: the nearest one before it is often another function's.
+    fn name<'a>(&self, table: SymbolTable<'a>, address: u64) -> Option<&'a [u8]> {
+        let before = &self.0[..self.0.partition_point(|&(start, _)| start <= address)];
+        let start = before.last()?.0;
+        let aliases = before.iter().rev().take_while(|(other, _)| *other == start).take(64);
+        let covering = aliases.filter_map(|&(_, index)| table.symbols.get(index as usize));
+        // glibc's signal trampoline and other hand-written code has no size.
+        let covering = covering.filter(|symbol| address - start < symbol.st_size(Le).max(1));
+        let plainness =
+            |name: &&[u8]| (name.iter().take_while(|&&byte| byte == b'_').count(), name.len(), name.to_vec());
+        covering.map(|symbol| table.name(symbol)).filter(|name| !name.is_empty()).min_by_key(plainness)
+    }
+}
+
+/// `None` only for a section that exists and cannot be had.
+fn section(elf: &Arc<Elf>, id: SectionId) -> Option<Reader> {
+    let whole = Reader::new(StableBytes::File(elf.clone()), LittleEndian);
+    let file = elf.sections()?;
+    // Locations of variables are the largest sections, and of no use here.
+    let is_needed = !matches!(id, SectionId::DebugLoc | SectionId::DebugLocLists | SectionId::DebugMacro);
+    let Some(section) = file.section_by_name(id.name()).filter(|_| is_needed) else { return Some(whole.range(0..0)) };
+    let place = section.compressed_file_range().ok()?;
+    if place.format == CompressionFormat::None {
+        let end = place.offset.checked_add(place.compressed_size).filter(|&end| end <= elf.bytes().len() as u64)?;
+        return Some(whole.range(place.offset as usize..end as usize));
+    }
+    let unpacked =
+        (place.uncompressed_size <= LARGEST_UNPACKED_SECTION).then(|| section.uncompressed_data().ok())??;
+    Some(Reader::new(StableBytes::Unpacked(Arc::new(unpacked.into_owned())), LittleEndian))
+}

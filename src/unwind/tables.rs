@@ -1,0 +1,243 @@
+//! One file's `.eh_frame`, boiled down to the rule for one address.
+
+use super::Registers;
+use crate::target::Memory;
+use crate::target::elf::Elf;
+use gimli::{
+    BaseAddresses, CfaRule, CieOrFde, EhFrame, EhFrameHdr, EhFrameOffset, EndianSlice, EvaluationResult,
+    FrameDescriptionEntry, LittleEndian, Register, RegisterRule, UnwindContext, UnwindExpression, UnwindSection, Value,
+};
+use object::{Object, ObjectSection};
+use std::ops::Range;
+
+type Bytes<'a> = EndianSlice<'a, LittleEndian>;
+
+const EXPRESSION_STEPS: u32 = 200;
+
+/// Holds only addresses, so each call takes the file that it was made from.
+pub struct Tables {
+    eh_frame: u64,
+    index: Index,
+}
+
+enum Index {
+    /// The address of the linker's search table.
+    Header(u64),
+    /// Static programs may have none: each function's start and the offset of its entry, sorted.
+    Built(Vec<(u64, usize)>),
+}
+
+/// How to get from a function's registers to its caller's.
+pub struct Rule {
+    /// The linked address at which the function starts.
+    pub function: u64,
+    pub is_signal_frame: bool,
+    /// The function says that it has no caller.
+    pub is_outermost: bool,
+    frame_address: FrameAddress,
+    saved: Vec<(Register, Saved)>,
+}
+
+enum FrameAddress {
+    Register(Register, i64),
+    Computed(Box<[u8]>),
+}
+
+enum Saved {
+    Lost,
+    At(i64),
+    Is(i64),
+    In(Register),
+    AtComputed(Box<[u8]>),
+    IsComputed(Box<[u8]>),
+}
+
+impl Tables {
+    pub fn of(elf: &Elf) -> Option<Self> {
+        let from_header = || {
+            let address = elf.eh_frame_hdr_address()?;
+            let bases = BaseAddresses::default().set_eh_frame_hdr(address);
+            let header = EhFrameHdr::new(elf.bytes_at(address)?, LittleEndian).parse(&bases, 8).ok()?;
+            header.table()?;
+            Some(Self { eh_frame: header.eh_frame_ptr().direct().ok()?, index: Index::Header(address) })
+        };
+        from_header().or_else(|| Self::build_index(elf))
+    }
+
+    fn build_index(elf: &Elf) -> Option<Self> {
+        let file = elf.sections()?;
+        let section = file.section_by_name(".eh_frame")?;
+        let bases = BaseAddresses::default().set_eh_frame(section.address());
+        let eh_frame = EhFrame::new(section.data().ok()?, LittleEndian);
+        let (mut entries, mut index) = (eh_frame.entries(&bases), Vec::new());
+        while let Ok(Some(entry)) = entries.next() {
+            if let CieOrFde::Fde(partial) = entry {
+                index.extend(partial.parse(EhFrame::cie_from_offset).map(|fde| (fde.initial_address(), fde.offset())));
+            }
+        }
+        index.sort_unstable();
+        Some(Self { eh_frame: section.address(), index: Index::Built(index) })
+    }
+
+    fn entry<'a>(
+        &self,
+        elf: &'a Elf,
+        address: u64,
+    ) -> Option<(EhFrame<Bytes<'a>>, BaseAddresses, FrameDescriptionEntry<Bytes<'a>>)> {
+        let eh_frame = EhFrame::new(elf.bytes_at(self.eh_frame)?, LittleEndian);
+        let bases = BaseAddresses::default().set_eh_frame(self.eh_frame);
+        let offset = match &self.index {
+            Index::Header(at) => {
+                let bases = bases.clone().set_eh_frame_hdr(*at);
+                let header = EhFrameHdr::new(elf.bytes_at(*at)?, LittleEndian).parse(&bases, 8).ok()?;
+                header.table()?.lookup(address, &bases).ok()?.direct().ok()?.checked_sub(self.eh_frame)? as usize
+            }
+            Index::Built(index) => index[index.partition_point(|&(start, _)| start <= address).checked_sub(1)?].1,
+        };
+        let entry = eh_frame.fde_from_offset(&bases, EhFrameOffset(offset), EhFrame::cie_from_offset).ok()?;
+        entry.contains(address).then_some((eh_frame, bases, entry))
+    }
+
+    /// The extent of the function around a linked address. It needs no symbols.
+    pub fn function(&self, elf: &Elf, address: u64) -> Option<Range<u64>> {
+        self.entry(elf, address).map(|(_, _, entry)| entry.initial_address()..entry.end_address())
+    }
+
+    pub fn rule(&self, elf: &Elf, address: u64) -> Option<Rule> {
+        let (eh_frame, bases, entry) = self.entry(elf, address)?;
+        let mut context = UnwindContext::new();
+        let row = entry.unwind_info_for_address(&eh_frame, &bases, &mut context, address).ok()?;
+        let copy = |expression: &UnwindExpression<usize>| Some(expression.get(&eh_frame).ok()?.0.slice().into());
+        let saved = row.registers().filter_map(|(register, rule)| {
+            let saved = match rule {
+                RegisterRule::SameValue => return None,
+                RegisterRule::Offset(offset) => Saved::At(*offset),
+                RegisterRule::ValOffset(offset) => Saved::Is(*offset),
+                RegisterRule::Register(other) => Saved::In(*other),
+                RegisterRule::Expression(expression) => copy(expression).map_or(Saved::Lost, Saved::AtComputed),
+                RegisterRule::ValExpression(expression) => copy(expression).map_or(Saved::Lost, Saved::IsComputed),
+                _ => Saved::Lost,
+            };
+            Some((*register, saved))
+        });
+        Some(Rule {
+            function: entry.initial_address(),
+            is_signal_frame: entry.is_signal_trampoline(),
+            is_outermost: matches!(row.register(Registers::PC), None | Some(RegisterRule::Undefined)),
+            frame_address: match row.cfa() {
+                CfaRule::RegisterAndOffset { register, offset } => FrameAddress::Register(*register, *offset),
+                CfaRule::Expression(expression) => FrameAddress::Computed(copy(expression)?),
+            },
+            saved: saved.collect(),
+        })
+    }
+}
+
+impl Rule {
+    /// What holds in code that keeps a frame pointer.
+    pub fn by_frame_pointer() -> Self {
+        Self {
+            function: 0,
+            is_signal_frame: false,
+            is_outermost: false,
+            frame_address: FrameAddress::Register(Registers::FP, 16),
+            saved: vec![(Registers::PC, Saved::At(-8)), (Registers::FP, Saved::At(-16))],
+        }
+    }
+
+    pub fn caller(&self, registers: &Registers, stack: &impl Memory) -> Option<Registers> {
+        let frame = match &self.frame_address {
+            FrameAddress::Register(register, offset) => registers.get(*register)?.wrapping_add_signed(*offset),
+            FrameAddress::Computed(code) => evaluate(code, None, registers, stack)?,
+        };
+        let compute = |code| evaluate(code, Some(frame), registers, stack);
+        let mut caller = *registers;
+        caller.set(Registers::SP, Some(frame));
+        for (register, saved) in &self.saved {
+            let value = match saved {
+                Saved::Lost => None,
+                Saved::At(offset) => stack.read_u64(frame.wrapping_add_signed(*offset)).ok(),
+                Saved::Is(offset) => Some(frame.wrapping_add_signed(*offset)),
+                Saved::In(other) => registers.get(*other),
+                Saved::AtComputed(code) => compute(code).and_then(|at| stack.read_u64(at).ok()),
+                Saved::IsComputed(code) => compute(code),
+            };
+            caller.set(*register, value);
+        }
+        caller.get(Registers::PC).map(|_| caller)
+    }
+}
+
+fn evaluate(code: &[u8], first: Option<u64>, registers: &Registers, stack: &impl Memory) -> Option<u64> {
+    let encoding = gimli::Encoding { address_size: 8, format: gimli::Format::Dwarf32, version: 4 };
+    let mut evaluation = gimli::Expression(Bytes::new(code, LittleEndian)).evaluation(encoding);
+    evaluation.set_max_iterations(EXPRESSION_STEPS);
+    first.into_iter().for_each(|value| evaluation.set_initial_value(value));
+    let mut state = evaluation.evaluate();
+    loop {
+        state = match state.ok()? {
+            EvaluationResult::Complete => break,
+            EvaluationResult::RequiresRegister { register, .. } => {
+                evaluation.resume_with_register(Value::Generic(registers.get(register)?))
+            }
+            EvaluationResult::RequiresMemory { address, size, .. } => {
+                let mut bytes = [0; 8];
+                stack.read_exact(address, bytes.get_mut(..size.into())?).ok()?;
+                evaluation.resume_with_memory(Value::Generic(u64::from_le_bytes(bytes)))
+            }
+            _ => return None,
+        };
+    }
+    match evaluation.as_result().first()?.location {
+        gimli::Location::Address { address } => Some(address),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::target::memory::Snapshot;
+    use crate::testing::{damage, libc_bytes};
+    use proptest::prelude::*;
+
+    fn table_bytes() -> Range<usize> {
+        let start = Elf::parse(libc_bytes(), 0).unwrap().eh_frame_hdr_address().unwrap() as usize;
+        start..start + 40_000
+    }
+
+    #[test]
+    fn a_built_index_finds_what_the_linkers_does() {
+        let libc = Elf::parse(libc_bytes(), 0).unwrap();
+        let malloc = libc.export("malloc").unwrap();
+        for tables in [Tables::of(&libc).unwrap(), Tables::build_index(&libc).unwrap()] {
+            assert_eq!(tables.function(&libc, malloc.address + 9), Some(malloc.address..malloc.address + malloc.size));
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn damaged_tables_give_rules_only_for_the_function_asked_about(
+            bytes in damage(libc_bytes(), table_bytes()),
+            stack in prop::collection::vec(any::<u8>(), 0..400),
+        ) {
+            let libc = Elf::parse(bytes, 0).unwrap();
+            let Some(tables) = Tables::of(&libc) else { return Ok(()) };
+            let stack = Snapshot { start: 0x1000, bytes: stack };
+            for address in (0x28000..0x48000).step_by(499) {
+                if let Some(rule) = tables.rule(&libc, address) {
+                    rule.caller(&Registers::after_return([0x1000; 8]), &stack);
+                    prop_assert!(rule.function <= address);
+                }
+            }
+        }
+
+        #[test]
+        fn any_expression_ends(code in prop::collection::vec(any::<u8>(), 0..30)) {
+            let run = || evaluate(&code, Some(1), &Registers::after_return([8; 8]), &Snapshot { start: 0, bytes: vec![1; 64] });
+            prop_assert_eq!(run(), run());
+        }
+    }
+}
