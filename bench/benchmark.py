@@ -14,6 +14,7 @@ from pathlib import Path
 from harness import (
     WORKLOADS,
     Program,
+    Twins,
     describe_machine,
     heaptrack,
     memattach,
@@ -33,11 +34,10 @@ def with_error(ratios: list[float]) -> str:
 
 
 def peer_slowdown(peer: Peer, name: str, window: float, scratch: Path) -> str:
-    with Program(workload_command(name, scratch)) as program:
-        program.seconds_per_batch(1)
-        before = program.seconds_per_batch(window)
-        with peer(program, scratch):
-            return f"{program.seconds_per_batch(window) / before:.2f}×"
+    with Twins(name, scratch) as twins:
+        before = twins.ratio(window)
+        with peer(twins.subject, scratch):
+            return f"{twins.ratio(window) / before:.2f}×"
 
 
 def overhead(options: argparse.Namespace, scratch: Path) -> None:
@@ -46,13 +46,12 @@ def overhead(options: argparse.Namespace, scratch: Path) -> None:
     for name in options.workloads:
         during, after, samplings = [], [], []
         for _ in range(options.rounds):
-            # A new process each round, so that "before" is one that was never attached to.
-            with Program(workload_command(name, scratch)) as program:
-                program.seconds_per_batch(1)
-                before = program.seconds_per_batch(options.window / 2)
-                with memattach(program.pid, scratch / "capture") as capture:
-                    recorded = program.seconds_per_batch(options.window)
-                detached = program.seconds_per_batch(options.window / 2)
+            # New twins each round, so that "before" is one that was never attached to.
+            with Twins(name, scratch) as twins:
+                before = twins.ratio(options.window / 2)
+                with memattach(twins.subject.pid, scratch / "capture") as capture:
+                    recorded = twins.ratio(options.window)
+                detached = twins.ratio(options.window / 2)
             during.append(2 * recorded / (before + detached))
             after.append(detached / before)
             samplings.append(capture.summary()["sampling"])

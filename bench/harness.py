@@ -32,13 +32,11 @@ class Program:
         print(file=self.process.stdin, flush=True)
         return str(self.process.stdout.readline())
 
-    def seconds_per_batch(self, window: float) -> float:
-        """Total time over batches done, so that stalls count."""
-        began, batches = time.perf_counter(), 0
-        while time.perf_counter() - began < window:
-            float(self.ask())
-            batches += 1
-        return (time.perf_counter() - began) / batches
+    def time_batch(self) -> float:
+        """Wall time, so that stalls count."""
+        began = time.perf_counter()
+        float(self.ask())
+        return time.perf_counter() - began
 
     def __enter__(self) -> Program:
         return self
@@ -46,6 +44,33 @@ class Program:
     def __exit__(self, *_: object) -> None:
         self.process.kill()
         self.process.wait()
+
+
+class Twins:
+    """Two copies of a workload that take turns. Whatever else slows the machine slows both alike."""
+
+    def __init__(self, name: str, scratch: Path) -> None:
+        self.subject, self.control = (Program(workload_command(name, scratch)) for _ in range(2))
+        if name != "training":  # It uses every core.
+            for twin in (self.subject, self.control):
+                os.sched_setaffinity(int(twin.pid), {max(os.sched_getaffinity(0))})
+        self.ratio(1)
+
+    def ratio(self, seconds: float) -> float:
+        """The subject's total time over the control's."""
+        subject = control = 0.0
+        while subject + control < seconds:
+            subject += self.subject.time_batch()
+            control += self.control.time_batch() + self.control.time_batch()
+            subject += self.subject.time_batch()
+        return subject / control
+
+    def __enter__(self) -> Twins:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.subject.__exit__()
+        self.control.__exit__()
 
 
 def workload_command(name: str, scratch: Path) -> list[str | Path]:

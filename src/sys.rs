@@ -103,6 +103,16 @@ pub fn without_job_control<T>(work: impl FnOnce() -> T) -> T {
     result
 }
 
+/// Stops glibc from handing the buffers for copied stacks back to the kernel between samples.
+pub fn keep_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the calls take no pointers.
+    unsafe {
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 8 << 20);
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 4 << 20);
+    }
+}
+
 pub fn map_file(file: &File) -> io::Result<memmap2::Mmap> {
     // SAFETY: these are programs and their debug files, which installers replace and do not rewrite.
     // Every parser of the bytes checks its bounds.

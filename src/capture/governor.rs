@@ -7,14 +7,14 @@ use crate::probe::channel::Stream;
 use rustc_hash::FxHashMap;
 
 /// The share of wall time that samples may take.
-const BUDGET: f64 = 0.006;
+const BUDGET: f64 = 0.004;
 /// What a sample costs after its thread has gone on, in seconds.
 const AFTERWORK: f64 = 15e-6;
 const FINEST_GAP: f64 = 65536.0;
 /// A stream's gap is at least its held bytes divided by this. That knows their total to about ±9%.
 const SAMPLES_PER_HOLDING: f64 = 256.0;
 /// The same for the whole process, which bounds the table of live samples.
-const SAMPLES_IN_ALL: f64 = 8192.0;
+const SAMPLES_IN_ALL: f64 = 4096.0;
 /// Rates are averaged over about this many seconds.
 const MEMORY: f64 = 3.0;
 /// Unspent time that may be saved up, and the debt that surviving blocks may run up, in seconds.

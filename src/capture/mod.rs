@@ -1,6 +1,7 @@
 //! Drives a recording. Three threads form a line, so that nothing slow ever keeps the target waiting:
 //! the sampler copies stacks, the ledger unwinds and adds up, and the scribe names frames and writes.
 
+mod attendants;
 mod books;
 mod events;
 mod governor;

@@ -1,4 +1,4 @@
-//! Answers the probes. Target threads wait for this loop, so it only copies, and opens no file of theirs.
+//! Answers the probes. Target threads wait for this, so it only copies, and opens no file of theirs.
 
 use super::events::{Batch, BlockId, Event, Sample};
 use super::governor::Governor;
@@ -10,12 +10,12 @@ use crate::pyframes::FrameReader;
 use crate::recording::{Ending, Progress};
 use crate::target::memory::Cached;
 use crate::target::{PAGE, maps};
+use rustc_hash::FxHashSet;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
-const TICK: Duration = Duration::from_millis(20);
 const TICKS_PER_SWEEP: u64 = 10;
 /// Beyond this many bytes of copied stacks, samples come without their native frames.
 const MOST_BACKLOG: usize = 48 << 20;
@@ -33,6 +33,8 @@ pub struct Sampler<'a> {
     last_id: BlockId,
     events: Vec<Event>,
     stack_bytes: usize,
+    gap: Option<(u64, u64)>,
+    processors: FxHashSet<usize>,
     progress: Progress,
     /// Lost on our side; the probes count their own.
     dropped: u64,
@@ -57,6 +59,8 @@ impl<'a> Sampler<'a> {
             last_id: 0,
             events: Vec::new(),
             stack_bytes: 0,
+            gap: None,
+            processors: FxHashSet::default(),
             progress: Progress { rss_start: rss, rss_end: rss, ..Progress::default() },
             dropped: 0,
             began,
@@ -65,51 +69,23 @@ impl<'a> Sampler<'a> {
         }
     }
 
-    pub fn progress(&self) -> &Progress {
-        &self.progress
-    }
-
-    pub fn elapsed(&self) -> Duration {
-        self.began.elapsed()
-    }
-
     /// Lets samples take this share of the time from now on.
     pub fn spend(&mut self, share: f64) {
         self.governor.spend(share);
         self.renew_countdowns(false);
     }
 
-    /// Serves the probes for one tick. Returns the target's end, if that has come.
-    pub fn run_tick(&mut self) -> Option<Ending> {
-        let channel = &self.stage.channel;
-        let deadline = self.last_tick + TICK;
-        loop {
-            let doorbell = channel.doorbell();
-            channel.waiting().for_each(|mailbox| self.serve(mailbox));
-            match deadline.checked_duration_since(Instant::now()) {
-                Some(left) => channel.wait(doorbell, left),
-                None => return self.end_tick(),
-            }
-        }
+    /// The processors that samples have come from since the last call.
+    pub fn take_processors(&mut self) -> FxHashSet<usize> {
+        std::mem::take(&mut self.processors)
     }
 
-    /// Stops sampling, and lets go of the threads that were on their way to us.
-    pub fn finish(mut self) {
+    pub fn serve(&mut self, mailbox: Mailbox) {
         let channel = &self.stage.channel;
-        channel.set_sampling(false);
-        let deadline = Instant::now() + TICK;
-        loop {
-            channel.waiting().for_each(|mailbox| _ = channel.answer(mailbox, u64::MAX));
-            if !channel.has_callers() || Instant::now() > deadline {
-                break;
-            }
-            crate::sys::pause_briefly();
+        // Another attendant may have been quicker.
+        if !channel.is_waiting(mailbox) {
+            return;
         }
-        self.send(None);
-    }
-
-    fn serve(&mut self, mailbox: Mailbox) {
-        let channel = &self.stage.channel;
         let Some(call) = channel.read(mailbox) else {
             self.dropped += 1;
             channel.answer(mailbox, u64::MAX);
@@ -123,6 +99,7 @@ impl<'a> Sampler<'a> {
             return;
         };
         self.collect_frees();
+        self.processors.insert(call.processor);
         let (stream, is_mapping) = (call.stream, call.kind.is_mapping());
         let size = if is_mapping { call.size.next_multiple_of(PAGE) } else { call.size };
         let note = Note { id: self.new_id(), stream, scale: self.governor.sampled(stream, call.size), size };
@@ -222,7 +199,8 @@ impl<'a> Sampler<'a> {
         self.events.push(Event::Freed { id: note.id, remains });
     }
 
-    fn end_tick(&mut self) -> Option<Ending> {
+    /// Returns the target's end, if that has come.
+    pub fn end_tick(&mut self) -> Option<Ending> {
         let channel = &self.stage.channel;
         self.collect_frees();
         // In this order, an RSS that is already shrinking for the exit is never taken.
@@ -245,7 +223,10 @@ impl<'a> Sampler<'a> {
         if has_resting || self.ticks.is_multiple_of(TICKS_PER_SWEEP) {
             self.renew_countdowns(has_resting);
         }
-        self.send(had_gap.then_some((last_ms, self.progress.elapsed_ms)));
+        self.gap = had_gap.then_some((last_ms, self.progress.elapsed_ms));
+        self.progress.waited_ns += waited.as_nanos() as u64;
+        self.progress.longest_wait_ns = channel.longest_wait().as_nanos() as u64;
+        self.progress.wait_histogram = channel.wait_histogram();
         ending
     }
 
@@ -269,19 +250,28 @@ impl<'a> Sampler<'a> {
         }
     }
 
-    fn send(&mut self, gap: Option<(u64, u64)>) {
-        let channel = &self.stage.channel;
-        self.progress.waited_ns = channel.waited().as_nanos() as u64;
-        self.progress.longest_wait_ns = channel.longest_wait().as_nanos() as u64;
-        self.progress.wait_histogram = channel.wait_histogram();
-        let stack_bytes = std::mem::take(&mut self.stack_bytes);
+    /// Everything since the last call.
+    pub fn take_batch(&mut self) -> Parcel {
+        let (events, stack_bytes) = (std::mem::take(&mut self.events), std::mem::take(&mut self.stack_bytes));
         self.stage.backlog.fetch_add(stack_bytes, Relaxed);
+        let batch = Batch { events, progress: self.progress.clone(), gap: self.gap.take(), stack_bytes };
+        Parcel { batch, ledger: self.ledger.clone() }
+    }
+}
+
+/// A batch that can be sent after the sampler has been let go of: sending wakes a thread, which may displace ours.
+pub struct Parcel {
+    batch: Batch,
+    ledger: Sender<Batch>,
+}
+
+impl Parcel {
+    pub fn progress(&self) -> Progress {
+        self.batch.progress.clone()
+    }
+
+    pub fn send(self) {
         // The ledger only hangs up by panicking, which the session reports.
-        let _ = self.ledger.send(Batch {
-            events: std::mem::take(&mut self.events),
-            progress: self.progress.clone(),
-            gap,
-            stack_bytes,
-        });
+        let _ = self.ledger.send(self.batch);
     }
 }

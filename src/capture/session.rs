@@ -1,5 +1,6 @@
 //! One recording of one process, from planting the probes to removing them.
 
+use super::attendants::{self, Schedule};
 use super::governor::Governor;
 use super::ledger::Ledger;
 use super::sampler::Sampler;
@@ -7,7 +8,7 @@ use super::scene::{Scene, Stage};
 use super::scribe::{Delivery, Scribe};
 use crate::probe::{self, Kind, Probes};
 use crate::pyframes::Runtime;
-use crate::recording::{Ending, Identity, Progress, Update, Writer};
+use crate::recording::{Identity, Progress, Update, Writer};
 use crate::target::Process;
 use crate::target::files::Files;
 use crate::target::modules::{Modules, Target};
@@ -15,16 +16,9 @@ use crate::target::residency::Pagemap;
 use anyhow::{Context, Result, anyhow, bail};
 use std::fs::File;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::sync::atomic::AtomicBool;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
-
-/// What is short-lived and held at the end was allocated in the last moments, so those are sampled densely.
-const CLOSING: Duration = Duration::from_millis(240);
-/// The share of the whole recording's time that this may cost, and the most of the closing's own.
-const CLOSING_BUDGET: f64 = 0.0015;
-const MOST_CLOSING_SHARE: f64 = 0.3;
-const PROGRESS_TICKS: u64 = 12;
 
 pub trait Observer {
     /// The probes are live.
@@ -69,6 +63,7 @@ impl Session {
         let target = self.scene.modules.target.clone();
         let (mut identity, started) = (identify(&self.scene), target.process.started());
         let rss = target.process.rss().unwrap_or(0);
+        crate::sys::keep_freed_memory();
         let mut governor = Governor::new();
         let mut probes =
             Probes::plant(&self.scene.modules, self.scene.python.as_deref(), &governor.first_countdowns())?;
@@ -80,7 +75,8 @@ impl Session {
             let (to_scribe, deliveries) = mpsc::channel();
             let (to_us, reports) = mpsc::channel();
             let sampler = Sampler::new(&stage, governor, to_ledger, rss);
-            let sampler = scope.spawn(move || sample(sampler, duration, interrupted, to_us));
+            let schedule = Schedule { duration, interrupted, reports: to_us };
+            let sampler = scope.spawn(|| attendants::run(&stage.channel, sampler, schedule));
             let tell = |updates, warnings| drop(to_scribe.send(Delivery { updates, warnings, ..Delivery::default() }));
             tell(vec![Update::Identity(identity.clone())], [self.warnings, probes.plan.warnings.clone()].concat());
             let ledger = Ledger::new(&stage, self.pagemap, to_scribe.clone());
@@ -114,38 +110,6 @@ impl Session {
             scribe.join().and(ledger).and(ending).map(drop).map_err(|_| anyhow!("memattach has a bug; see above"))
         })
     }
-}
-
-fn sample(
-    mut sampler: Sampler,
-    duration: Option<Duration>,
-    interrupted: &AtomicBool,
-    reports: Sender<Progress>,
-) -> Ending {
-    crate::sys::prefer_prompt_scheduling();
-    let (mut end, mut reason, mut is_closing) = (duration.unwrap_or(Duration::MAX), Ending::TimeUp, false);
-    for tick in 0u64.. {
-        if let Some(ending) = sampler.run_tick() {
-            reason = ending;
-            break;
-        }
-        let elapsed = sampler.elapsed();
-        if elapsed >= end {
-            break;
-        }
-        if !is_closing && interrupted.load(Relaxed) {
-            (end, reason) = (end.min(elapsed + CLOSING), Ending::Interrupted);
-        }
-        if !is_closing && elapsed + CLOSING >= end {
-            is_closing = true;
-            sampler.spend((CLOSING_BUDGET * elapsed.div_duration_f64(CLOSING)).min(MOST_CLOSING_SHARE));
-        }
-        if tick.is_multiple_of(PROGRESS_TICKS) {
-            let _ = reports.send(sampler.progress().clone());
-        }
-    }
-    sampler.finish();
-    reason
 }
 
 fn find_python(modules: &Modules) -> (Option<Arc<Runtime>>, Vec<String>) {

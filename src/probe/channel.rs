@@ -45,12 +45,24 @@ pub struct Call {
     pub maps_a_file: bool,
     /// In the target's PID namespace.
     pub tid: u32,
+    pub processor: usize,
     pub thread_pointer: u64,
     pub caller: Registers,
 }
 
 #[derive(Clone, Copy)]
 pub struct Mailbox(u64);
+
+#[derive(Clone, Copy)]
+pub struct Doorbell(u64);
+
+impl Doorbell {
+    pub const COMMON: Self = Self(DOORBELL);
+
+    pub fn of(processor: usize) -> Self {
+        Self(PROCESSOR_DOORBELLS + 4 * (processor as u64 % PROCESSORS))
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Switch {
@@ -102,13 +114,19 @@ impl Channel {
         let _ = self.write_state(process, state::ROWS + u64::from(stream.0) * 8, &[bytes]);
     }
 
-    pub fn doorbell(&self) -> u32 {
-        self.words.u32(DOORBELL).load(SeqCst)
+    pub fn rings(&self, doorbell: Doorbell) -> u32 {
+        self.words.u32(doorbell.0).load(SeqCst)
     }
 
-    /// Sleeps until the doorbell differs from `seen`.
-    pub fn wait(&self, seen: u32, timeout: Duration) {
-        sys::futex_wait(self.words.u32(DOORBELL), seen, timeout);
+    /// Sleeps until the doorbell has been rung more often than `rings`.
+    pub fn wait(&self, doorbell: Doorbell, rings: u32, timeout: Duration) {
+        sys::futex_wait(self.words.u32(doorbell.0), rings, timeout);
+    }
+
+    /// From its first ring on, the probes use a processor's own doorbell.
+    pub fn ring(&self, doorbell: Doorbell) {
+        self.words.u32(doorbell.0).fetch_add(1, SeqCst);
+        sys::futex_wake(self.words.u32(doorbell.0));
     }
 
     /// Returns whether sampling was on. A thread that waits in vain turns it off.
@@ -168,7 +186,8 @@ impl Channel {
             address: (address > FREED && size > 0 && address.saturating_add(size) < 1 << 57).then_some(address),
             size,
             maps_a_file: kind == Kind::Mmap && self.get(at + mailbox::MMAP_FLAGS) & libc::MAP_ANONYMOUS as u64 == 0,
-            tid: self.get(at + mailbox::TID) as u32,
+            tid: self.words.u32(at + mailbox::TID).load(SeqCst),
+            processor: self.words.u32(at + mailbox::PROCESSOR).load(SeqCst) as usize,
             thread_pointer: self.get(at + mailbox::THREAD_POINTER),
             caller: Registers::after_return(std::array::from_fn(|n| self.get(at + mailbox::REGISTERS + 8 * n as u64))),
         })
@@ -177,10 +196,16 @@ impl Channel {
     /// Lets the thread go on. False if it had left already, in which case what was read of it may be torn.
     pub fn answer(&self, Mailbox(at): Mailbox, next_countdown: u64) -> bool {
         self.words.u64(at + mailbox::NEXT_COUNTDOWN).store(next_countdown, SeqCst);
-        let state = self.words.u32(at + mailbox::STATE);
-        let was_waiting = state.compare_exchange(mailbox::READY, mailbox::ANSWERED, SeqCst, SeqCst).is_ok();
-        sys::futex_wake(state);
-        was_waiting
+        self.words.u32(at + mailbox::STATE).compare_exchange(mailbox::READY, mailbox::ANSWERED, SeqCst, SeqCst).is_ok()
+    }
+
+    /// Must follow an answer, in case the thread has gone to sleep.
+    pub fn wake(&self, Mailbox(at): Mailbox) {
+        sys::futex_wake(self.words.u32(at + mailbox::STATE));
+    }
+
+    pub fn is_waiting(&self, Mailbox(at): Mailbox) -> bool {
+        self.words.u32(at + mailbox::STATE).load(SeqCst) == mailbox::READY
     }
 
     /// Gives the tables' memory back. The target's mapping stays, and reads as empty.

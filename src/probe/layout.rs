@@ -54,7 +54,11 @@ pub mod channel {
     /// Waits, counted by the highest bit of their nanoseconds.
     pub const WAIT_HISTOGRAM: u64 = 128;
 
-    pub const MAILBOXES: u64 = PAGE;
+    /// A doorbell for each processor. One that has never been rung has nobody behind it.
+    pub const PROCESSOR_DOORBELLS: u64 = PAGE;
+    pub const PROCESSORS: u64 = 1024;
+
+    pub const MAILBOXES: u64 = PROCESSOR_DOORBELLS + 4 * PROCESSORS;
     pub const MAILBOX_COUNT: u64 = 256;
 
     /// A byte for each 16 bytes of address, modulo its size: non-zero if a sampled block may start there.
@@ -63,7 +67,7 @@ pub mod channel {
 
     /// The sampled addresses. Each lies within `TABLE_WINDOW` entries after its hash.
     pub const TABLE: u64 = FILTER + FILTER_SIZE;
-    pub const TABLE_BITS: u64 = 17;
+    pub const TABLE_BITS: u64 = 16;
     pub const TABLE_WINDOW: u64 = 16;
     pub const TABLE_ENTRIES: u64 = (1 << TABLE_BITS) + PAGE / 4;
     pub const TABLE_HASH: u64 = 0x9e37_79b9_7f4a_7c15;
@@ -88,6 +92,7 @@ pub mod mailbox {
     pub const ADDRESS: u64 = 16;
     pub const REQUESTED: u64 = 24;
     pub const TID: u64 = 32;
+    pub const PROCESSOR: u64 = 36;
     pub const THREAD_POINTER: u64 = 40;
     /// The call's fourth argument.
     pub const MMAP_FLAGS: u64 = 48;

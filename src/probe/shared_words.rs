@@ -11,7 +11,8 @@ pub struct SharedWords(MmapRaw);
 impl SharedWords {
     /// The file's size must be sealed, or its other holder could make our accesses fault.
     pub fn map(file: &File, length: u64) -> io::Result<Self> {
-        MmapOptions::new().len(length as usize).map_raw(file).map(Self)
+        // Populated now, so that no thread waits for our page faults later.
+        MmapOptions::new().populate().len(length as usize).map_raw(file).map(Self)
     }
 
     fn place<T>(&self, offset: u64) -> *mut T {

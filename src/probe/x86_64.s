@@ -512,7 +512,7 @@ report:
     mov rbx, r9
     mov eax, {SYS_GETTID}
     syscall
-    mov [rbx + {TID}], rax
+    mov [rbx + {TID}], eax
 
     // The deadline is absolute, so that signals cannot prolong the wait.
     call read_clock
@@ -524,10 +524,19 @@ report:
     mov [rsp], rax
     mov [rsp + 8], rdx
 
+    // Linux keeps the processor's number in a segment's limit. Reading it cannot fault, and a wrong one only costs time.
+    mov eax, 0x7b
+    lsl eax, eax
+    and eax, {PROCESSORS} - 1
+    mov [rbx + {PROCESSOR}], eax
+    lea rdi, [r8 + 4 * rax + {PROCESSOR_DOORBELLS}]
+    lea rax, [r8 + {DOORBELL}]
+    cmp dword ptr [rdi], 0
+    cmove rdi, rax
+
     mov dword ptr [rbx], {READY}
-    lock inc dword ptr [r8 + {DOORBELL}]
+    lock inc dword ptr [rdi]
     mov eax, {SYS_FUTEX}
-    lea rdi, [r8 + {DOORBELL}]
     mov esi, {FUTEX_WAKE}
     mov edx, 1
     syscall

@@ -1,0 +1,136 @@
+//! Runs the sampler: on a clock, and on whichever processor a waiting thread is on.
+//!
+//! Waking a thread on another processor, and being woken from there, takes several times as long as a sample
+//! itself, and may displace another of the target's threads. So each processor that samples come from gets an
+//! attendant of its own, which steps in for the waiting thread and out again.
+
+use super::sampler::Sampler;
+use crate::probe::channel::{Channel, Doorbell};
+use crate::recording::{Ending, Progress};
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::unistd::Pid;
+use rustc_hash::FxHashSet;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::mpsc::Sender;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+const TICK: Duration = Duration::from_millis(20);
+const TICKS_PER_REPORT: u64 = 12;
+const MOST_ATTENDANTS: usize = 128;
+/// What is short-lived and held at the end was allocated in the last moments, so those are sampled densely.
+const CLOSING: Duration = Duration::from_millis(240);
+/// The share of the whole recording's time that this may cost, and the most of the closing's own.
+const CLOSING_BUDGET: f64 = 0.0015;
+const MOST_CLOSING_SHARE: f64 = 0.3;
+
+pub struct Schedule<'a> {
+    pub duration: Option<Duration>,
+    pub interrupted: &'a AtomicBool,
+    pub reports: Sender<Progress>,
+}
+
+struct Desk<'a> {
+    channel: &'a Channel,
+    sampler: Mutex<Sampler<'a>>,
+    closed: AtomicBool,
+}
+
+/// Returns when the recording is over.
+pub fn run<'a>(channel: &'a Channel, sampler: Sampler<'a>, schedule: Schedule) -> Ending {
+    crate::sys::prefer_prompt_scheduling();
+    let desk = &Desk { channel, sampler: Mutex::new(sampler), closed: AtomicBool::new(false) };
+    std::thread::scope(|scope| {
+        let mut attended = Attended { desk, processors: FxHashSet::default() };
+        let (mut end, mut reason, mut is_closing) = (schedule.duration.unwrap_or(Duration::MAX), Ending::TimeUp, false);
+        let began = Instant::now();
+        for tick in 0u64.. {
+            desk.serve_until(Doorbell::COMMON, Instant::now() + TICK);
+            let mut sampler = desk.sampler();
+            if let Some(ending) = sampler.end_tick() {
+                return ending;
+            }
+            let elapsed = began.elapsed();
+            if elapsed >= end {
+                break;
+            }
+            if !is_closing && schedule.interrupted.load(SeqCst) {
+                (end, reason) = (end.min(elapsed + CLOSING), Ending::Interrupted);
+            }
+            if !is_closing && elapsed + CLOSING >= end {
+                is_closing = true;
+                sampler.spend((CLOSING_BUDGET * elapsed.div_duration_f64(CLOSING)).min(MOST_CLOSING_SHARE));
+            }
+            let (processors, batch) = (sampler.take_processors(), sampler.take_batch());
+            drop(sampler);
+            if tick.is_multiple_of(TICKS_PER_REPORT) {
+                let _ = schedule.reports.send(batch.progress());
+            }
+            batch.send();
+            for processor in processors {
+                if attended.processors.len() < MOST_ATTENDANTS && attended.processors.insert(processor) {
+                    // Without an attendant, the common doorbell still serves that processor.
+                    let _ = std::thread::Builder::new().spawn_scoped(scope, move || desk.attend(processor));
+                }
+            }
+        }
+        reason
+    })
+}
+
+/// Sends the attendants home however the clock's loop ends.
+struct Attended<'a, 'b> {
+    desk: &'a Desk<'b>,
+    processors: FxHashSet<usize>,
+}
+
+impl Drop for Attended<'_, '_> {
+    fn drop(&mut self) {
+        let Desk { channel, closed, .. } = self.desk;
+        channel.set_sampling(false);
+        let deadline = Instant::now() + TICK;
+        while channel.has_callers() && Instant::now() < deadline {
+            self.desk.serve();
+            crate::sys::pause_briefly();
+        }
+        closed.store(true, SeqCst);
+        self.processors.iter().for_each(|&processor| channel.ring(Doorbell::of(processor)));
+        self.desk.sampler().take_batch().send();
+    }
+}
+
+impl<'a> Desk<'a> {
+    fn sampler(&self) -> MutexGuard<'_, Sampler<'a>> {
+        self.sampler.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn serve(&self) {
+        for mailbox in self.channel.waiting() {
+            self.sampler().serve(mailbox);
+            // Only now: the woken thread may take our processor, and we must not hold the sampler then.
+            self.channel.wake(mailbox);
+        }
+    }
+
+    fn serve_until(&self, doorbell: Doorbell, deadline: Instant) {
+        loop {
+            let rings = self.channel.rings(doorbell);
+            self.serve();
+            match deadline.checked_duration_since(Instant::now()).filter(|_| !self.closed.load(SeqCst)) {
+                Some(left) => self.channel.wait(doorbell, rings, left),
+                None => return,
+            }
+        }
+    }
+
+    fn attend(&self, processor: usize) {
+        let mut only = CpuSet::new();
+        if only.set(processor).and_then(|()| sched_setaffinity(Pid::from_raw(0), &only)).is_ok() {
+            crate::sys::prefer_prompt_scheduling();
+            self.channel.ring(Doorbell::of(processor));
+            while !self.closed.load(SeqCst) {
+                self.serve_until(Doorbell::of(processor), Instant::now() + Duration::from_secs(1));
+            }
+        }
+    }
+}
