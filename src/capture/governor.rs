@@ -93,7 +93,9 @@ impl Governor {
     }
 
     fn wanted_gap(&self, flow: &Flow) -> f64 {
-        let survival = flow.held / (flow.held + flow.freed).max(1.0);
+        // The newest sample has had no chance to be freed.
+        let survived = (flow.held - flow.gap).max(0.0);
+        let survival = survived / (survived + flow.freed).max(1.0);
         // A new stream starts with a little allowance, so that a short burst is seen.
         let allowance = self.fair_rate * self.boost * (flow.seconds + 0.25) + SAMPLES_PER_HOLDING * survival;
         let gap = (flow.freed / allowance).max(flow.held / SAMPLES_PER_HOLDING).max(FINEST_GAP);

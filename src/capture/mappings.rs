@@ -37,7 +37,8 @@ impl Mappings {
     /// Applies the unmapping with this number. It spares mappings that are younger than it.
     pub fn unmap(&mut self, range: Range<u64>, number: u64, mut new_id: impl FnMut() -> BlockId) -> Vec<Cut> {
         // The kernel refuses these.
-        let end = range.end.checked_next_multiple_of(PAGE).filter(|_| range.start % PAGE == 0 && !range.is_empty());
+        let end =
+            range.end.checked_next_multiple_of(PAGE).filter(|_| range.start.is_multiple_of(PAGE) && !range.is_empty());
         let Some(end) = end else { return Vec::new() };
         let overlapping =
             self.live.range(..end).rev().take_while(|&(start, (note, _))| start + note.size > range.start);

@@ -16,7 +16,7 @@ pub fn copy(memory: &impl Memory, sp: u64, thread_pointer: u64, main_top: u64) -
         |sp: u64| tops.into_iter().filter_map(|top| top.checked_sub(sp)).filter(|&depth| depth < DEEPEST_STACK).min();
     let take = |sp| Snapshot::take(memory, sp, depth(sp).map_or(BLIND_COPY, |depth| depth.min(LONGEST_COPY)) as usize);
     let first = take(sp);
-    if tops.contains(&first.end()) {
+    if first.end() == tops[1] {
         return vec![first];
     }
     // Perhaps a signal handler on its own stack. Its frame holds rsp, rip, the flags and the code segment in a row.

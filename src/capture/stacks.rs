@@ -112,7 +112,7 @@ impl Stacks {
 
         let mut frames = vec![RawFrame::Allocator(allocator_name(sample))];
         let woven = match &self.scene.python {
-            Some(runtime) => pyframes::weave(runtime, &native, end == End::ThreadStart, &sample.python),
+            Some(runtime) => pyframes::weave(runtime, &native, &sample.python),
             None => native.iter().map(Woven::Native).collect(),
         };
         frames.extend(woven.into_iter().map(|frame| self.raw(frame)));

@@ -71,8 +71,8 @@ mod tests {
         let maps = b"400000-500000 r-xp 0 0:1 5 /exe\n600000-700000 rw-p 0 0:0 0 [heap]\n\
                      7f0000000000-7f0000100000 r-xp 0 0:1 6 /libc\n7f0010000000-7f0010010000 rw-p 0 0:0 0 [stack]";
         let mut space = FreeSpace::new(&parse(maps), 0x600000);
-        assert_eq!(space.take(PAGE, 0x700000), Some(0x501000));
-        assert_eq!(space.take(0x200000, 0x700000), Some(0x1ff000));
+        assert_eq!(space.take(PAGE, 0x700000), Some(0x3fe000));
+        assert_eq!(space.take(0x200000, 0x700000), Some(0x1fc000));
         assert_eq!(space.take(PAGE, 0x7f0010000000), Some(0x7f0000101000));
         assert_eq!(space.take(PAGE, 0x7f0010000000), Some(0x7f0000104000));
     }

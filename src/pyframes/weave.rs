@@ -10,14 +10,9 @@ pub enum Woven<'a> {
 }
 
 /// All three are innermost first. Python frames whose native call was not found come last, so none is lost.
-pub fn weave<'a>(
-    runtime: &Runtime,
-    native: &'a [unwind::Frame],
-    is_whole: bool,
-    activations: &'a [Activation],
-) -> Vec<Woven<'a>> {
+pub fn weave<'a>(runtime: &Runtime, native: &'a [unwind::Frame], activations: &'a [Activation]) -> Vec<Woven<'a>> {
     let hosts = match runtime.layout.nesting {
-        Nesting::OneToOne => by_counting(&runtime.evaluators, native, is_whole, activations.len()),
+        Nesting::OneToOne => by_counting(&runtime.evaluators, native, activations.len()),
         _ => activations.iter().map(|activation| by_address(native, activation.anchor?)).collect(),
     };
     let (mut woven, mut placed) = (Vec::new(), 0);
@@ -37,10 +32,9 @@ fn by_address(native: &[unwind::Frame], anchor: u64) -> Option<usize> {
     native.windows(2).position(|pair| !pair[1].interrupted && (pair[0].sp..pair[1].sp).contains(&anchor))
 }
 
-fn by_counting(evaluators: &[u64], native: &[unwind::Frame], is_whole: bool, count: usize) -> Vec<Option<usize>> {
+fn by_counting(evaluators: &[u64], native: &[unwind::Frame], count: usize) -> Vec<Option<usize>> {
     let is_evaluator = |index: &usize| native[*index].function.is_some_and(|start| evaluators.contains(&start));
     let calls: Vec<usize> = (0..native.len()).filter(is_evaluator).collect();
-    // A spare call is the innermost, which has not linked its frame yet or has unlinked it already.
-    let spare = if is_whole { calls.len().saturating_sub(count) } else { 0 };
-    (0..count).map(|index| calls.get(spare + index).copied()).collect()
+    // From the inside out: the outer calls may be cut off, or belong to another greenlet.
+    (0..count).map(|index| calls.get(index).copied()).collect()
 }

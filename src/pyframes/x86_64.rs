@@ -78,7 +78,8 @@ mod tests {
 
         #[test]
         fn any_code_is_read_only_so_far(bytes in prop::collection::vec(any::<u8>(), 0..200)) {
-            prop_assert!(addresses_used(&Snapshot { start: 0x1000, bytes }, 0x1000).len() <= 2 * FIRST_INSTRUCTIONS);
+            let code = Snapshot { start: 0x1000, bytes };
+            prop_assert!(addresses_used(&code, 0x1000).len() <= 2 * FIRST_INSTRUCTIONS);
         }
     }
 }

@@ -54,8 +54,8 @@ impl Symbolizer {
             Some(symbol) => outermost.function = symbol,
             None if outermost.function.is_empty() => {
                 // Named by its start, a nameless function is one frame, whichever of its calls is in progress.
-                let start = names.and_then(|names| names.tables.as_ref()?.function(&names.files[0].0, address));
-                outermost.function = format!("{}+{:#x}", module.name(), start.map_or(address, |range| range.start));
+                let start = names.and_then(|names| names.function_start(address));
+                outermost.function = format!("{}+{:#x}", module.name(), start.unwrap_or(address));
             }
             None => {}
         }
@@ -84,8 +84,14 @@ impl Names {
         Some(Self { files: [own].into_iter().chain(extra).map(indexed).collect(), lines, tables })
     }
 
+    fn function_start(&self, address: u64) -> Option<u64> {
+        Some(self.tables.as_ref()?.function(&self.files[0].0, address)?.start)
+    }
+
     fn symbol(&self, address: u64) -> Option<String> {
-        self.files.iter().find_map(|(elf, functions)| functions.name(symbols_of(elf), address).map(demangle))
+        let named = |address| self.files.iter().find_map(|(elf, functions)| functions.name(symbols_of(elf), address));
+        // Hand-written code often has a symbol without a size.
+        named(address).or_else(|| named(self.function_start(address)?)).map(demangle)
     }
 
     fn debug_places(&self, address: u64) -> Option<Vec<Place>> {
@@ -124,7 +130,6 @@ impl Functions {
         let start = before.last()?.0;
         let aliases = before.iter().rev().take_while(|(other, _)| *other == start).take(64);
         let covering = aliases.filter_map(|&(_, index)| table.symbols.get(index as usize));
-        // glibc's signal trampoline and other hand-written code has no size.
         let covering = covering.filter(|symbol| address - start < symbol.st_size(Le).max(1));
         let plainness =
             |name: &&[u8]| (name.iter().take_while(|&&byte| byte == b'_').count(), name.len(), name.to_vec());

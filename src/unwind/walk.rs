@@ -65,6 +65,9 @@ impl Unwinder {
             let found =
                 self.rules.entry(address).or_insert_with(|| find_rule(&self.modules, &mut self.tables, address));
             let function = found.as_ref().map(|(rule, bias)| rule.function.wrapping_add(*bias));
+            // A signal trampoline is returned to, but was never called.
+            let address =
+                if found.as_ref().is_some_and(|(rule, _)| rule.is_signal_frame) { registers.pc() } else { address };
             frames.push(Frame { address, function, sp: registers.sp(), interrupted });
 
             let rule = found.as_ref().map_or(&self.guess, |(rule, _)| rule);

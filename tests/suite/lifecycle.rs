@@ -1,0 +1,78 @@
+//! How a recording ends, and what it leaves behind.
+
+use crate::support::*;
+use nix::sys::signal::Signal;
+
+const HELD: f64 = 64.0 * MIB;
+
+#[test]
+fn the_code_is_patched_only_while_recording() {
+    let built = compile("allocators.c", &[]);
+    let mut program = Program::native(&built.path);
+    let before = code_bytes(program.pid);
+    let capture = record(&mut program, |program| assert_ne!(code_bytes(program.pid), before));
+    assert_eq!(code_bytes(program.pid), before);
+    assert_eq!(capture.summary["processes"][0]["ended"], "interrupt");
+    assert!(capture.text.starts_with("The process allocated next to nothing"), "{}", capture.text);
+    program.order("small_malloc");
+}
+
+#[test]
+fn a_child_forked_meanwhile_is_not_counted_and_gets_its_code_back() {
+    let built = compile("allocators.c", &[]);
+    let mut program = Program::native(&built.path);
+    let (before, mut child) = (code_bytes(program.pid), 0);
+    let capture = record(&mut program, |program| child = program.ask("fork")["READY ".len()..].parse().unwrap());
+    assert_eq!(code_bytes(child), before);
+    assert_eq!(capture.live().bytes_in("by_calloc"), 0.0);
+    assert!(capture.warnings().contains(&format!("(pid {child})")));
+}
+
+#[test]
+fn the_targets_end_still_gives_every_report() {
+    let built = compile("allocators.c", &[]);
+    for (last_order, ended) in [("exit_tidily", "exit"), ("exec", "exec"), ("", "death")] {
+        let mut program = Program::native(&built.path);
+        let recorder = Recorder::attach(program.pid);
+        program.order("small_malloc");
+        match last_order {
+            "" => program.signal(Signal::SIGKILL),
+            order => program.tell(order),
+        }
+        let capture = recorder.finish();
+        assert_eq!(capture.summary["processes"][0]["ended"], ended);
+        assert_near(capture.live().bytes_in("small_malloc"), HELD, ended);
+    }
+}
+
+#[test]
+fn what_python_frees_while_shutting_down_was_still_held() {
+    for version in ["3.8", "3.13"] {
+        let mut program = Program::python(python(version), "python_stacks.py");
+        let recorder = Recorder::attach(program.pid);
+        program.tell("small_objects(); sys.exit()");
+        let capture = recorder.finish();
+        assert_eq!(capture.summary["processes"][0]["ended"], "exit");
+        assert_near(capture.live().bytes_in("small_objects"), 68.0 * MIB, version);
+        assert!(program.child.wait().unwrap().success());
+    }
+}
+
+#[test]
+fn a_killed_recorder_leaves_a_readable_file_and_a_working_target() {
+    let built = compile("allocators.c", &[]);
+    let mut program = Program::native(&built.path);
+    let before = code_bytes(program.pid);
+    let recorder = Recorder::attach(program.pid);
+    program.order("by_calloc");
+    let report =
+        |format| memattach().arg("report").arg(recorder.path()).args(["--format", format]).output().unwrap().stdout;
+    while !String::from_utf8_lossy(&report("folded")).contains("by_calloc") {}
+    recorder.signal(Signal::SIGKILL);
+    await_state(recorder.pid(), 'Z');
+    assert!(String::from_utf8_lossy(&report("text")).contains("The recording has no end"));
+
+    program.order("small_malloc");
+    assert_near(record(&mut program, |program| program.order("by_valloc")).live().total(), HELD, "the next recording");
+    assert_eq!(code_bytes(program.pid), before);
+}

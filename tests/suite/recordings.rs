@@ -1,0 +1,92 @@
+//! `memattach report` on stored, damaged and foreign files.
+
+use crate::support::*;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+fn sample() -> PathBuf {
+    root().join("fixtures/recordings/format-1.memattach")
+}
+
+fn report(path: &Path, format: &str) -> Command {
+    let mut command = memattach();
+    command.arg("report").arg(path).args(["--format", format]);
+    command
+}
+
+#[test]
+fn the_first_format_opens_whole() {
+    let summary: serde_json::Value = serde_json::from_str(&run(&mut report(&sample(), "json"))).unwrap();
+    assert_eq!(summary["warnings"].to_string(), "[]");
+    assert_eq!(summary["findings"][0]["site"]["function"], "ThumbnailService.handle");
+    assert_eq!(run(&mut report(&sample(), "folded")), fs::read_to_string(sample().with_extension("folded")).unwrap());
+}
+
+#[test]
+fn every_output_comes_from_the_recording_alone() {
+    let built = compile("allocators.c", &[]);
+    let capture = record(&mut Program::native(&built.path), |program| program.order("by_calloc"));
+    drop(built);
+    for (format, file) in [("json", "summary.json"), ("svg", "flamegraph.svg"), ("html", "report.html")] {
+        assert!(
+            capture.report(&["--format", format]) == fs::read_to_string(capture.path.join(file)).unwrap(),
+            "{file}"
+        );
+    }
+    assert!(capture.text.starts_with(&capture.report(&[])));
+}
+
+#[test]
+fn a_damaged_file_opens_up_to_the_damage() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, good) = (folder.path().join("recording.memattach"), fs::read(sample()).unwrap());
+    // The same chunk again, cut off.
+    fs::write(&path, [&good[..], &good[32..200]].concat()).unwrap();
+    let text = run(&mut report(folder.path(), "text"));
+    assert!(
+        text.starts_with("Memory is growing") && text.contains(&format!("cut off or damaged at byte {}", good.len())),
+        "{text}"
+    );
+
+    fs::write(&path, &good[..100]).unwrap();
+    assert!(refusal(&mut report(&path, "text"), 1).contains("damaged before its first data"));
+}
+
+#[test]
+fn other_files_are_refused_by_what_they_are() {
+    let folder = tempfile::tempdir().unwrap();
+    assert!(refusal(&mut report(folder.path(), "text"), 1).contains("there is no recording.memattach"));
+    assert!(refusal(&mut report(Path::new("/dev/zero"), "text"), 1).contains("not a memattach recording"));
+
+    let (path, mut newer) = (folder.path().join("newer"), fs::read(sample()).unwrap());
+    newer[12..22].copy_from_slice(b"\x63\0\0\x007.1.0\0");
+    fs::write(&path, newer).unwrap();
+    assert!(refusal(&mut report(&path, "text"), 1).contains("Install memattach 7.1.0 or later"));
+
+    fs::copy(sample(), &path).unwrap();
+    assert!(refusal(report(&path, "text").arg("-o").arg(&path), 1).contains("is the recording itself"));
+}
+
+#[test]
+fn text_from_the_target_stays_text() {
+    let mut program = Program::python(python("3.12"), "python_stacks.py");
+    let name = r#"'</script><b>&\x1b[2J\x9b;\n"漢字'"#;
+    let order =
+        format!("allocate.__code__ = allocate.__code__.replace(co_qualname={name}, co_filename={name}); allocate(0)");
+    let capture = record(&mut program, |program| program.order(&order));
+    for format in ["text", "json", "folded", "svg", "html"] {
+        let output = capture.report(&["--format", format]);
+        assert!(output.contains("漢字") && !output.contains(['\x1b', '\u{9b}']), "{format}");
+        assert!(!matches!(format, "svg" | "html") || !output.contains("<b>&"), "{format}");
+    }
+    assert_eq!(
+        capture
+            .live()
+            .0
+            .iter()
+            .filter(|(frames, _)| frames.iter().any(|frame| frame.matches("漢字").count() == 2))
+            .count(),
+        1
+    );
+}

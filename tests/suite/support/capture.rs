@@ -1,0 +1,159 @@
+use super::{Program, run};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::Value;
+use std::io::{BufRead, BufReader, Read};
+use std::path::PathBuf;
+use std::process::{Child, ChildStderr, Command, Stdio};
+use tempfile::TempDir;
+
+pub fn memattach() -> Command {
+    Command::new(env!("CARGO_BIN_EXE_memattach"))
+}
+
+/// Runs a command that must fail with `status`, and returns its message.
+#[track_caller]
+pub fn refusal(command: &mut Command, status: i32) -> String {
+    let output = command.output().unwrap();
+    let message = String::from_utf8(output.stderr).unwrap();
+    assert_eq!(output.status.code(), Some(status), "{message}");
+    assert!(output.stdout.is_empty() && !message.contains("panicked"), "{message}");
+    message
+}
+
+/// A memattach whose probes are live.
+pub struct Recorder {
+    child: Child,
+    errors: BufReader<ChildStderr>,
+    folder: Option<TempDir>,
+}
+
+impl Recorder {
+    pub fn attach(pid: i32) -> Self {
+        Self::start(memattach().arg(pid.to_string()))
+    }
+
+    pub fn start(command: &mut Command) -> Self {
+        let folder = TempDir::new().unwrap();
+        let command = command.arg("-o").arg(folder.path().join("capture"));
+        let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let (mut errors, mut said) = (BufReader::new(child.stderr.take().unwrap()), String::new());
+        while !said.lines().any(|line| line.starts_with("Recording")) {
+            assert_ne!(errors.read_line(&mut said).unwrap(), 0, "memattach did not attach: {said}");
+        }
+        Self { child, errors, folder: Some(folder) }
+    }
+
+    pub fn pid(&self) -> i32 {
+        self.child.id() as i32
+    }
+
+    pub fn path(&self) -> PathBuf {
+        self.folder.as_ref().unwrap().path().join("capture")
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.pid()), signal).unwrap();
+    }
+
+    pub fn interrupt(self) -> Capture {
+        self.signal(Signal::SIGINT);
+        self.finish()
+    }
+
+    pub fn finish(mut self) -> Capture {
+        let (mut text, mut errors) = (String::new(), String::new());
+        self.child.stdout.take().unwrap().read_to_string(&mut text).unwrap();
+        self.errors.read_to_string(&mut errors).unwrap();
+        assert!(self.child.wait().unwrap().success(), "{errors}");
+        let path = self.path();
+        for name in ["recording.memattach", "report.html", "flamegraph.svg"] {
+            assert!(path.join(name).metadata().unwrap().len() > 0, "{name}");
+        }
+        let summary = serde_json::from_slice(&std::fs::read(path.join("summary.json")).unwrap()).unwrap();
+        Capture { text, summary, path, _folder: self.folder.take().unwrap() }
+    }
+}
+
+impl Drop for Recorder {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+/// Records `program` for as long as `work` takes. A recorder that this busy machine has starved says so,
+/// and has missed allocations that the test expects, so the test fails with that reason.
+pub fn record(program: &mut Program, work: impl FnOnce(&mut Program)) -> Capture {
+    let recorder = Recorder::attach(program.pid);
+    work(program);
+    let capture = recorder.interrupt();
+    assert!(!capture.warnings().contains("starved"), "{}", capture.text);
+    capture
+}
+
+pub struct Capture {
+    pub text: String,
+    pub summary: Value,
+    pub path: PathBuf,
+    _folder: TempDir,
+}
+
+pub struct Stacks(pub Vec<(Vec<String>, f64)>);
+
+impl Capture {
+    pub fn report(&self, options: &[&str]) -> String {
+        run(memattach().arg("report").arg(&self.path).args(options))
+    }
+
+    pub fn stacks(&self, options: &[&str]) -> Stacks {
+        let parse = |line: &str| {
+            let (frames, bytes) = line.rsplit_once(' ').unwrap();
+            (frames.split(';').map(str::to_owned).collect(), bytes.parse::<u64>().unwrap() as f64)
+        };
+        Stacks(self.report(&[&["--format", "folded"], options].concat()).lines().map(parse).collect())
+    }
+
+    pub fn live(&self) -> Stacks {
+        self.stacks(&[])
+    }
+
+    pub fn warnings(&self) -> String {
+        self.summary["warnings"].to_string()
+    }
+
+    pub fn findings(&self, kind: &str) -> Vec<&Value> {
+        self.summary["findings"].as_array().unwrap().iter().filter(|finding| finding["kind"] == kind).collect()
+    }
+
+    pub fn has_problem(&self) -> bool {
+        self.summary["findings"][0]["severity"] == "problem"
+    }
+}
+
+impl Stacks {
+    fn through(&self, function: &str) -> impl Iterator<Item = &(Vec<String>, f64)> {
+        let start = format!("{function} (");
+        self.0
+            .iter()
+            .filter(move |(frames, _)| frames.iter().any(|frame| frame.starts_with(&start) || frame == function))
+    }
+
+    pub fn bytes_in(&self, function: &str) -> f64 {
+        self.through(function).map(|(_, bytes)| bytes).sum()
+    }
+
+    pub fn total(&self) -> f64 {
+        self.0.iter().map(|(_, bytes)| bytes).sum()
+    }
+
+    /// The frames of the largest stack through `function`, outermost first.
+    #[track_caller]
+    pub fn largest_in(&self, function: &str) -> &[String] {
+        &self
+            .through(function)
+            .max_by(|a, b| a.1.total_cmp(&b.1))
+            .unwrap_or_else(|| panic!("no {function} in {:#?}", self.0))
+            .0
+    }
+}

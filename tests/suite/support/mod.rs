@@ -1,0 +1,78 @@
+mod capture;
+mod program;
+
+pub use capture::{Capture, Recorder, memattach, record, refusal};
+pub use program::{Program, await_state, code_bytes};
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use tempfile::TempDir;
+
+pub const MIB: f64 = 1048576.0;
+
+pub fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+}
+
+pub fn fixture(name: &str) -> PathBuf {
+    root().join("fixtures/programs").join(name)
+}
+
+/// Something that `scripts/setup` installs.
+pub fn installed(path: &str) -> PathBuf {
+    let path = root().join("target/env").join(path);
+    assert!(path.exists(), "{} is missing: run scripts/test, which installs it", path.display());
+    path
+}
+
+pub fn python(version: &str) -> PathBuf {
+    installed(&format!("python{version}/bin/python"))
+}
+
+pub fn python_with_torch() -> PathBuf {
+    installed("tools/bin/python")
+}
+
+/// The number of the line of a fixture that holds `mark`.
+pub fn line_of(name: &str, mark: &str) -> u64 {
+    let source = std::fs::read_to_string(fixture(name)).unwrap();
+    source.lines().position(|line| line.contains(mark)).unwrap_or_else(|| panic!("no {mark} in {name}")) as u64 + 1
+}
+
+pub fn run(command: &mut Command) -> String {
+    let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
+    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8_lossy(&output.stdout).into_owned()
+}
+
+pub struct Built {
+    pub path: PathBuf,
+    pub folder: TempDir,
+}
+
+/// Optimised, and so without frame pointers.
+pub fn compile(name: &str, flags: &[&str]) -> Built {
+    let (stem, language) = name.split_once('.').unwrap();
+    let folder = TempDir::new().unwrap();
+    let path = folder.path().join(stem);
+    let (compiler, standard): (_, &[&str]) = match language {
+        "rs" => ("rustc", &["-O", "-g", "--edition=2024"]),
+        "cpp" => ("c++", &["-O2", "-g", "-pthread", "-Wall", "-Werror"]),
+        _ => ("cc", &["-O2", "-g", "-pthread", "-Wall", "-Werror"]),
+    };
+    run(Command::new(compiler).args(standard).arg(fixture(name)).args(flags).arg("-o").arg(&path));
+    Built { path, folder }
+}
+
+#[track_caller]
+pub fn assert_near(found: f64, expected: f64, what: &str) {
+    // More than five standard errors of the largest sampling error in these tests.
+    assert!((found / expected - 1.0).abs() < 0.3, "{what}: {:.1} MiB, not {:.1} MiB", found / MIB, expected / MIB);
+}
+
+/// Says so past the test runner's capture. CI may skip nothing.
+pub fn skip(reason: &str) {
+    assert!(std::env::var_os("CI").is_none(), "cannot run in CI: {reason}");
+    let test = std::thread::current().name().unwrap_or_default().to_owned();
+    std::io::Write::write_all(&mut std::io::stderr(), format!("\nSKIPPED {test}: {reason}\n").as_bytes()).unwrap();
+}

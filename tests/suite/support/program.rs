@@ -1,0 +1,105 @@
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::process::{Child, ChildStdout, Command, Stdio};
+use std::time::{Duration, Instant};
+
+/// A running fixture. It prints `READY <pid>`, and answers each line of input with one line.
+pub struct Program {
+    pub child: Child,
+    pub pid: i32,
+    output: BufReader<ChildStdout>,
+}
+
+impl Program {
+    pub fn start(command: &mut Command) -> Self {
+        let mut child =
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap_or_else(|e| panic!("{command:?}: {e}"));
+        let output = BufReader::new(child.stdout.take().unwrap());
+        let mut program = Self { child, pid: 0, output };
+        let line = program.read_line();
+        program.pid = line
+            .strip_prefix("READY ")
+            .and_then(|pid| pid.parse().ok())
+            .unwrap_or_else(|| panic!("{command:?} said {line:?}"));
+        program
+    }
+
+    pub fn native(path: &Path) -> Self {
+        Self::start(&mut Command::new(path))
+    }
+
+    pub fn python(python: impl AsRef<OsStr>, script: &str) -> Self {
+        Self::start(Command::new(python).arg("-B").arg(super::fixture(script)))
+    }
+
+    pub fn read_line(&mut self) -> String {
+        let mut line = String::new();
+        self.output.read_line(&mut line).unwrap();
+        line.trim_end().to_owned()
+    }
+
+    pub fn tell(&mut self, line: &str) {
+        writeln!(self.child.stdin.as_mut().unwrap(), "{line}").unwrap();
+    }
+
+    pub fn ask(&mut self, line: &str) -> String {
+        self.tell(line);
+        self.read_line()
+    }
+
+    #[track_caller]
+    pub fn order(&mut self, line: &str) {
+        assert_eq!(self.ask(line), "OK", "the answer to {line:?}");
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.pid), signal).unwrap();
+    }
+
+    pub fn await_state(&self, state: char) {
+        await_state(self.pid, state);
+    }
+}
+
+impl Drop for Program {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+/// Waits until every thread is in the state with this letter. The kernel announces no such thing.
+pub fn await_state(pid: i32, state: char) {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    let is_there = |task: fs::DirEntry| {
+        fs::read_to_string(task.path().join("status")).is_ok_and(|status| status.contains(&format!("State:\t{state}")))
+    };
+    while !fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten().all(is_there) {
+        assert!(Instant::now() < deadline, "{pid} never reached state {state}");
+        std::thread::yield_now();
+    }
+}
+
+/// A checksum of every executable mapping but memattach's own.
+pub fn code_bytes(pid: i32) -> BTreeMap<String, u32> {
+    let memory = File::open(format!("/proc/{pid}/mem")).unwrap();
+    let maps = fs::read(format!("/proc/{pid}/maps")).unwrap();
+    let checksum = |line: &str| {
+        let (start, end) = line.split(' ').next().unwrap().split_once('-').unwrap();
+        let [start, end] = [start, end].map(|hex| u64::from_str_radix(hex, 16).unwrap());
+        let mut bytes = vec![0; (end - start) as usize];
+        memory.read_exact_at(&mut bytes, start).unwrap();
+        (line.to_owned(), crc32fast::hash(&bytes))
+    };
+    String::from_utf8_lossy(&maps)
+        .lines()
+        .filter(|line| line.contains(" r-xp ") && !line.contains("memfd:memattach"))
+        .map(checksum)
+        .collect()
+}
