@@ -55,6 +55,23 @@ pub fn rseq_area(tid: Pid) -> Option<u64> {
     (result > 0 && configuration[0] != 0).then_some(configuration[0])
 }
 
+/// The filters of a stopped thread. Needs CAP_SYS_ADMIN, and no filter on ourselves.
+pub fn seccomp_filters(tid: Pid) -> nix::Result<Vec<Vec<libc::sock_filter>>> {
+    const PTRACE_SECCOMP_GET_FILTER: libc::c_uint = 0x420c;
+    let mut filters = Vec::new();
+    loop {
+        let mut filter = vec![libc::sock_filter { code: 0, jt: 0, jf: 0, k: 0 }; libc::BPF_MAXINSNS as usize];
+        // SAFETY: no filter is longer than this buffer.
+        let length =
+            unsafe { libc::ptrace(PTRACE_SECCOMP_GET_FILTER as _, tid.as_raw(), filters.len(), filter.as_mut_ptr()) };
+        match Errno::result(length) {
+            Err(Errno::ENOENT) => return Ok(filters),
+            length => filter.truncate(length? as usize),
+        }
+        filters.push(filter);
+    }
+}
+
 /// Returns when woken, when `word` is not `expected`, after `timeout`, or for no reason.
 pub fn futex_wait(word: &AtomicU32, expected: u32, timeout: Duration) {
     let timeout = libc::timespec { tv_sec: timeout.as_secs() as _, tv_nsec: timeout.subsec_nanos().into() };

@@ -3,7 +3,7 @@
 use super::trend::Trend;
 use super::units::{bytes, count, time};
 use super::{Amount, Analysis, Selection, Site};
-use crate::recording::{Process, Recording, StackId};
+use crate::recording::{FrameKind, Process, Recording, StackId};
 
 const MIB: f64 = 1048576.0;
 const SMALLEST_GROWTH: f64 = MIB;
@@ -16,10 +16,11 @@ const SLOWEST_CHURN_PER_SECOND: f64 = 50.0 * MIB;
 const MOST_PROBLEMS: usize = 10;
 const MOST_NOTES: usize = 3;
 
-/// In order of importance, where severity is equal.
+/// In the order in which notes are listed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
     Growth,
+    FirstTouch,
     Held,
     Reserved,
     Churn,
@@ -29,6 +30,7 @@ impl Kind {
     pub fn name(self) -> &'static str {
         match self {
             Self::Growth => "growth",
+            Self::FirstTouch => "first-touch",
             Self::Held => "held",
             Self::Reserved => "reserved",
             Self::Churn => "churn",
@@ -38,7 +40,7 @@ impl Kind {
     /// The view in which the finding's bytes can be seen.
     pub fn evidence(self) -> Selection {
         match self {
-            Self::Growth | Self::Held => Selection::LIVE,
+            Self::Growth | Self::FirstTouch | Self::Held => Selection::LIVE,
             Self::Reserved => Selection::LIVE_REQUESTED,
             Self::Churn => Selection::ALLOCATED,
         }
@@ -66,6 +68,7 @@ pub struct Finding {
     /// An index into the analysis's sites.
     pub site: usize,
     pub amount: Amount,
+    pub is_from_faults: bool,
     pub message: String,
     pub advice: &'static str,
 }
@@ -96,12 +99,12 @@ pub fn of(recording: &Recording, sites: &[Site]) -> Vec<Finding> {
             );
         }
     }
-    findings.sort_by(|a, b| {
-        (a.severity, a.kind).cmp(&(b.severity, b.kind)).then(b.amount.bytes.total_cmp(&a.amount.bytes))
-    });
+    // Problems go by size alone.
+    let rank = |finding: &Finding| (finding.severity, (finding.severity == Severity::Note).then_some(finding.kind));
+    findings.sort_by(|a, b| rank(a).cmp(&rank(b)).then(b.amount.bytes.total_cmp(&a.amount.bytes)));
     let mut previous = (None, 0);
     findings.retain(|finding| {
-        let group = Some((finding.severity, finding.kind));
+        let group = Some(rank(finding));
         previous = (group, if previous.0 == group { previous.1 + 1 } else { 1 });
         previous.1 <= if finding.severity == Severity::Problem { MOST_PROBLEMS } else { MOST_NOTES }
     });
@@ -120,12 +123,34 @@ impl Case<'_> {
         }
     }
 
+    fn is_from_faults(&self) -> bool {
+        self.site.held_through(self.recording, FrameKind::Allocator) < 0.5 * self.amount(Selection::LIVE).bytes
+    }
+
+    /// Such as `12 MiB in about 300 blocks`.
+    fn holding_in_words(&self) -> String {
+        let held = self.amount(Selection::LIVE);
+        if self.is_from_faults() {
+            format!("{held} (estimated from page faults)")
+        } else {
+            format!("{held} in {}", self.blocks(Selection::LIVE))
+        }
+    }
+
     fn seconds(&self) -> f64 {
         self.process.progress.elapsed_ms.max(1) as f64 / 1000.0
     }
 
     fn note(&self, kind: Kind, amount: Amount, message: String, advice: &'static str) -> Finding {
-        Finding { kind, severity: Severity::Note, site: self.index, amount, message, advice }
+        Finding {
+            kind,
+            severity: Severity::Note,
+            site: self.index,
+            amount,
+            is_from_faults: self.is_from_faults(),
+            message,
+            advice,
+        }
     }
 
     fn growth(&self) -> Option<Finding> {
@@ -135,8 +160,7 @@ impl Case<'_> {
         }
         let per_second =
             (held.bytes - self.trend.high(0.0, 0.5)).max(0.5 * self.trend.lasting_rise()) / (0.5 * self.seconds());
-        let facts =
-            format!("holds {held} in {} and keeps adding {} a second", self.blocks(Selection::LIVE), bytes(per_second));
+        let facts = format!("holds {} and keeps adding {} a second", self.holding_in_words(), bytes(per_second));
         // We never see blocks from before the recording being freed, so a full cache that turns over looks like a
         // leak. Only RSS tells them apart.
         if self.rss.lasting_rise() < (0.3 * self.trend.lasting_rise()).max(SMALLEST_PROBLEM) {
@@ -145,6 +169,13 @@ impl Case<'_> {
             );
             let advice = "That is how a full cache looks. If it is no cache, record for longer and see whether RSS starts to rise.";
             return Some(self.note(Kind::Growth, held, message, advice));
+        }
+        if self.site.held_through(self.recording, FrameKind::FirstTouch) > 0.5 * held.bytes {
+            let message =
+                format!("This line {facts}, by writing to address space that was reserved earlier and never used.");
+            let advice = "If it fills a buffer of fixed size, growth ends when that is full: check that the whole buffer fits in memory. \
+                          If a library manages this memory itself, look for what keeps the line's results.";
+            return Some(Finding { severity: Severity::Problem, ..self.note(Kind::FirstTouch, held, message, advice) });
         }
         let advice = "Find what keeps these blocks: a list, dictionary or cache that only grows, a stored tensor that needs \
                       .detach() or .item(), or a missing free(). Release them, or give the container a limit.";
@@ -157,12 +188,7 @@ impl Case<'_> {
     fn holding(&self) -> Option<Finding> {
         let held = self.amount(Selection::LIVE);
         let is_large = held.at_least() >= SMALLEST_HOLDING.max(0.05 * self.process.progress.rss_end as f64);
-        let message = || {
-            format!(
-                "This line held {held} in {} at the end, but is not growing steadily.",
-                self.blocks(Selection::LIVE)
-            )
-        };
+        let message = || format!("This line held {} at the end, but is not growing steadily.", self.holding_in_words());
         let advice = "No leak shows here. To use less memory, make this data smaller or release it sooner.";
         is_large.then(|| self.note(Kind::Held, held, message(), advice))
     }

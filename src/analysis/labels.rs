@@ -135,7 +135,9 @@ impl Context<'_> {
         match frame.kind {
             FrameKind::Python => self.python(frame),
             FrameKind::Native => self.native(frame),
-            FrameKind::Allocator => Label { role: Role::Allocator, ..Label::marker(&frame.name) },
+            FrameKind::Allocator | FrameKind::FirstTouch | FrameKind::PageFault => {
+                Label { role: Role::Allocator, ..Label::marker(&frame.name) }
+            }
             FrameKind::Missing => Label::marker(&frame.name),
         }
     }

@@ -57,11 +57,12 @@ impl Quality {
                     Some(format!("The process exited after {when}. \"Held\" means just before it began to shut down."))
                 }
                 Ending::Vanished => Some(format!(
-                    "The process was killed or ended abruptly after {when}. \"Held\" means at that moment."
+                    "The process ended or was killed after {when}. \"Held\" means at that moment."
                 )),
                 Ending::Replaced => Some(format!(
                     "The process ran another program (exec) after {when}. Attach again to record that one."
                 )),
+                Ending::Sandboxed => Some(format!("The process installed a seccomp filter after {when}, so the probes switched themselves off. Attach again to go on.")),
                 Ending::TakenOver => Some(format!("Another memattach took the process over after {when}.")),
             }));
             if let Some((first, _)) = process.gaps.first() {

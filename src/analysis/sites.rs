@@ -56,6 +56,16 @@ impl Site {
         self.stacks.iter().map(|&stack| selection.amount(&recording.processes[self.process], stack)).sum()
     }
 
+    /// The bytes that it still holds through stacks that end in this kind of frame.
+    pub fn held_through(&self, recording: &Recording, kind: FrameKind) -> f64 {
+        let process = &recording.processes[self.process];
+        let ends_so = |stack: &&StackId| {
+            recording.frames[recording.nodes[process.stacks[**stack as usize].node as usize].frame as usize].kind
+                == kind
+        };
+        self.stacks.iter().filter(ends_so).map(|&stack| Selection::LIVE.amount(process, stack).bytes).sum()
+    }
+
     pub fn blocks(&self, recording: &Recording, selection: &Selection) -> u64 {
         self.stacks
             .iter()

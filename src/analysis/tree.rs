@@ -2,7 +2,7 @@
 
 use super::labels::Plumbing;
 use super::{Amount, Analysis, Label, Selection};
-use crate::recording::{FrameId, FrameKind};
+use crate::recording::FrameId;
 use rustc_hash::FxHashMap;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -30,7 +30,7 @@ impl Analysis<'_> {
             match self.labels[frame as usize].plumbing {
                 Some(plumbing) => run = run.max(Some(plumbing)),
                 None => {
-                    let is_allocator = self.recording.frames[frame as usize].kind == FrameKind::Allocator;
+                    let is_allocator = self.recording.frames[frame as usize].kind.ends_a_stack();
                     shown
                         .extend(run.take().filter(|&run| run > Plumbing::Interpreter || is_allocator).map(Shown::Fold));
                     shown.push(Shown::Frame(frame));

@@ -4,13 +4,15 @@
 //! itself, and may displace another of the target's threads. So each processor that samples come from gets an
 //! attendant of its own, which steps in for the waiting thread and out again.
 
+use super::faults;
 use super::sampler::Sampler;
+use super::scene::Stage;
 use crate::probe::channel::{Channel, Doorbell};
 use crate::recording::{Ending, Progress};
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
 use rustc_hash::FxHashSet;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::sync::mpsc::Sender;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -30,20 +32,21 @@ pub struct Schedule<'a> {
     pub reports: Sender<Progress>,
 }
 
-struct Desk<'a> {
+pub struct Desk<'a> {
     channel: &'a Channel,
     sampler: Mutex<Sampler<'a>>,
-    closed: AtomicBool,
+    closed: AtomicU32,
 }
 
 /// Returns when the recording is over.
-pub fn run<'a>(channel: &'a Channel, sampler: Sampler<'a>, schedule: Schedule) -> Ending {
+pub fn run<'a>(stage: &'a Stage, sampler: Sampler<'a>, schedule: Schedule) -> Ending {
     crate::sys::prefer_prompt_scheduling();
-    let desk = &Desk { channel, sampler: Mutex::new(sampler), closed: AtomicBool::new(false) };
+    let desk = &Desk { channel: &stage.channel, sampler: Mutex::new(sampler), closed: AtomicU32::new(0) };
     std::thread::scope(|scope| {
         let mut attended = Attended { desk, processors: FxHashSet::default() };
         let (mut end, mut reason, mut is_closing) = (schedule.duration.unwrap_or(Duration::MAX), Ending::TimeUp, false);
         let began = Instant::now();
+        scope.spawn(|| faults::run(stage, desk));
         for tick in 0u64.. {
             desk.serve_until(Doorbell::COMMON, Instant::now() + TICK);
             let mut sampler = desk.sampler();
@@ -61,7 +64,7 @@ pub fn run<'a>(channel: &'a Channel, sampler: Sampler<'a>, schedule: Schedule) -
                 is_closing = true;
                 sampler.spend((CLOSING_BUDGET * elapsed.div_duration_f64(CLOSING)).min(MOST_CLOSING_SHARE));
             }
-            let (processors, batch) = (sampler.take_processors(), sampler.take_batch());
+            let (processors, batch) = (sampler.take_processors(), sampler.journal.take_batch());
             drop(sampler);
             if tick.is_multiple_of(TICKS_PER_REPORT) {
                 let _ = schedule.reports.send(batch.progress());
@@ -93,14 +96,25 @@ impl Drop for Attended<'_, '_> {
             self.desk.serve();
             crate::sys::pause_briefly();
         }
-        closed.store(true, SeqCst);
+        closed.store(1, SeqCst);
+        crate::sys::futex_wake(closed);
         self.processors.iter().for_each(|&processor| channel.ring(Doorbell::of(processor)));
-        self.desk.sampler().take_batch().send();
+        self.desk.sampler().journal.take_batch().send();
     }
 }
 
 impl<'a> Desk<'a> {
-    fn sampler(&self) -> MutexGuard<'_, Sampler<'a>> {
+    fn is_open(&self) -> bool {
+        self.closed.load(SeqCst) == 0
+    }
+
+    /// Sleeps, for one thread at a time. False if the recording is over.
+    pub fn rest(&self, length: Duration) -> bool {
+        crate::sys::futex_wait(&self.closed, 0, length);
+        self.is_open()
+    }
+
+    pub fn sampler(&self) -> MutexGuard<'_, Sampler<'a>> {
         self.sampler.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -116,7 +130,7 @@ impl<'a> Desk<'a> {
         loop {
             let rings = self.channel.rings(doorbell);
             self.serve();
-            match deadline.checked_duration_since(Instant::now()).filter(|_| !self.closed.load(SeqCst)) {
+            match deadline.checked_duration_since(Instant::now()).filter(|_| self.is_open()) {
                 Some(left) => self.channel.wait(doorbell, rings, left),
                 None => return,
             }
@@ -124,13 +138,18 @@ impl<'a> Desk<'a> {
     }
 
     fn attend(&self, processor: usize) {
-        let mut only = CpuSet::new();
-        if only.set(processor).and_then(|()| sched_setaffinity(Pid::from_raw(0), &only)).is_ok() {
-            crate::sys::prefer_prompt_scheduling();
+        if pin_to(processor) {
             self.channel.ring(Doorbell::of(processor));
-            while !self.closed.load(SeqCst) {
+            while self.is_open() {
                 self.serve_until(Doorbell::of(processor), Instant::now() + Duration::from_secs(1));
             }
         }
     }
+}
+
+/// Makes the calling thread run on this processor, and at once when woken. False if it may not run there.
+pub fn pin_to(processor: usize) -> bool {
+    crate::sys::prefer_prompt_scheduling();
+    let mut only = CpuSet::new();
+    only.set(processor).and_then(|()| sched_setaffinity(Pid::from_raw(0), &only)).is_ok()
 }

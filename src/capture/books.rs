@@ -14,6 +14,14 @@ pub struct Block {
     pub share: f64,
     /// False while `share` is only presumed.
     pub is_weighed: bool,
+    /// Known from a page fault, so nobody will tell us of its end.
+    pub is_page: bool,
+}
+
+impl Block {
+    pub fn resident(&self) -> f64 {
+        (self.range.end - self.range.start) as f64 * self.share * self.scale
+    }
 }
 
 /// A sum of samples. One that stands for `scale` blocks of `size` adds `size² × scale × (scale − 1)` to the variance.
@@ -85,6 +93,8 @@ pub struct Books {
     blocks: FxHashMap<BlockId, Block>,
     accounts: Vec<Account>,
     total: Holding,
+    /// The part of the resident total that is known from page faults.
+    in_pages: f64,
     changed: Changed,
     peak_floor: f64,
     peak_ms: u64,
@@ -96,6 +106,11 @@ pub struct Books {
 impl Books {
     pub fn block(&self, id: BlockId) -> Option<&Block> {
         self.blocks.get(&id)
+    }
+
+    /// Resident bytes: those known from calls, and those known from page faults.
+    pub fn resident(&self) -> (f64, f64) {
+        (self.total.resident.bytes - self.in_pages, self.in_pages)
     }
 
     /// The best guess for a block of this stack that is freed before it can be weighed.
@@ -124,6 +139,10 @@ impl Books {
     pub fn set_share(&mut self, id: BlockId, share: f64) {
         let is_news = self.blocks.get(&id).is_some_and(|block| !block.is_weighed || block.share != share);
         if let Some(block) = is_news.then(|| self.remove(id)).flatten() {
+            // If the page comes back, that will be another fault's doing.
+            if block.is_page && share == 0.0 {
+                return;
+            }
             self.insert(id, Block { share, is_weighed: true, ..block });
         }
     }
@@ -142,6 +161,9 @@ impl Books {
             account.last_weighed_share = Some(block.share);
         }
         self.total.add(sign, block);
+        if block.is_page {
+            self.in_pages += sign as f64 * block.resident();
+        }
         for changed in [&mut self.changed.epoch, &mut self.changed.usage, &mut self.changed.peak] {
             changed.insert(block.stack);
         }

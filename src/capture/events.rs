@@ -1,22 +1,39 @@
 //! What the sampler tells the ledger, in the order in which it happened.
 
 use super::scene::Scene;
-use crate::probe::channel::Call;
+use super::territory::Ground;
+use crate::probe::Kind;
 use crate::pyframes::Activation;
 use crate::recording::Progress;
 use crate::target::memory::Snapshot;
+use crate::unwind::Registers;
 use std::ops::Range;
 use std::sync::Arc;
 
 /// Names a sampled block. Unlike an address, it is never used twice.
 pub type BlockId = u64;
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    Call {
+        kind: Kind,
+        maps_a_file: bool,
+    },
+    /// The sample's range is the page that was faulted in.
+    Fault(Ground),
+    /// A thread that was seen faulting. The range is only a size.
+    Sighting(Ground),
+}
+
 pub struct Sample {
     pub id: BlockId,
     pub range: Range<u64>,
     /// How many such blocks it stands for.
     pub scale: f64,
-    pub call: Call,
+    pub origin: Origin,
+    /// For a call, as the target knows it; otherwise as we do.
+    pub tid: u32,
+    pub registers: Registers,
     pub stack: Vec<Snapshot>,
     pub python: Vec<Activation>,
     pub python_is_cut: bool,

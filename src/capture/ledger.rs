@@ -1,7 +1,7 @@
 //! Replays the sampler's events into the books, and hands the changes to the scribe every second.
 
 use super::books::{Block, Books};
-use super::events::{Batch, BlockId, Event, Sample};
+use super::events::{Batch, BlockId, Event, Origin, Sample};
 use super::scene::Stage;
 use super::scribe::Delivery;
 use super::stacks::Stacks;
@@ -17,12 +17,16 @@ const DELIVERY_MS: u64 = 1000;
 /// Above this size glibc takes every block fresh from the kernel, so it starts out untouched.
 const LARGEST_RECYCLED: u64 = 32 << 20;
 
+/// Headers, rounding and sampling error: RSS may rise by this share more than the blocks, and still be theirs.
+const ALLOCATOR_OVERHEAD: f64 = 0.5;
+
 pub struct Ledger<'a> {
     stage: &'a Stage,
     scribe: Sender<Delivery>,
     stacks: Stacks,
     books: Books,
     weigher: Weigher<'a>,
+    sightings: Vec<BlockId>,
     updates: Vec<Update>,
     progress: Progress,
 }
@@ -36,6 +40,7 @@ impl<'a> Ledger<'a> {
             stacks,
             books: Books::default(),
             weigher,
+            sightings: Vec::new(),
             updates: Vec::new(),
             progress: Progress::default(),
         }
@@ -84,7 +89,7 @@ impl<'a> Ledger<'a> {
         let (before, now) = (self.progress.elapsed_ms, batch.progress.elapsed_ms);
         for event in batch.events {
             match event {
-                Event::Allocated(sample) => self.allocate(&sample, shares.get(&sample.id).copied(), now),
+                Event::Allocated(sample) => self.allocate(&sample, shares.get(&sample.id).copied(), &batch.progress),
                 Event::Freed { id, remains } => {
                     let Some(block) = self.books.remove(id) else { continue };
                     for (id, range) in remains {
@@ -100,6 +105,7 @@ impl<'a> Ledger<'a> {
             let shares = self.weigher.weigh_due(&self.books, now, batch.progress.rss_end);
             self.set_shares(shares);
         }
+        self.follow_rss(batch.progress.rss_end);
         self.books.observe(now);
 
         let (tracked, allocated) = self.books.take_interval();
@@ -115,20 +121,61 @@ impl<'a> Ledger<'a> {
         }
     }
 
-    fn allocate(&mut self, sample: &Sample, weighed: Option<f64>, now: u64) {
+    /// How far RSS has risen beyond the blocks that calls have allocated, with `margin` times their size to spare.
+    fn unexplained(&self, rss: u64, margin: f64) -> f64 {
+        rss as f64 - self.stage.rss_start as f64 - (1.0 + margin) * self.books.resident().0
+    }
+
+    fn add_pages(&mut self, sample: &Sample, weighed: Option<f64>, progress: &Progress) {
+        // Beside probes, a fault that has not made the process any larger is an allocator reusing its memory.
+        let is_explained = self.stage.has_probes && self.unexplained(progress.rss_end, 0.0) < self.books.resident().1;
+        let is_fault = matches!(sample.origin, Origin::Fault(_));
+        if is_fault && (is_explained || weighed == Some(0.0)) {
+            return;
+        }
+        let Some(stack) = self.stacks.add(sample) else { return };
+        let (range, scale) = (sample.range.clone(), sample.scale);
+        self.books.insert(
+            sample.id,
+            Block { stack, range, scale, share: weighed.unwrap_or(1.0), is_weighed: true, is_page: true },
+        );
+        match is_fault {
+            true => self.weigher.follow(sample.id, 0, progress.elapsed_ms),
+            false => self.sightings.push(sample.id),
+        }
+    }
+
+    /// Sightings have no pages to look at, so when RSS falls the newest are taken to have gone.
+    fn follow_rss(&mut self, rss: u64) {
+        self.stage.unexplained.store(self.unexplained(rss, ALLOCATOR_OVERHEAD) as u64, Relaxed);
+        while let Some(newest) = self.sightings.last().and_then(|&id| self.books.block(id))
+            && self.books.resident().1 - 0.5 * newest.resident() > self.unexplained(rss, 0.0)
+        {
+            self.sightings.pop().and_then(|id| self.books.remove(id));
+        }
+    }
+
+    fn allocate(&mut self, sample: &Sample, weighed: Option<f64>, progress: &Progress) {
+        let Origin::Call { kind, .. } = sample.origin else { return self.add_pages(sample, weighed, progress) };
         let Some(stack) = self.stacks.add(sample) else { return };
         let size = sample.range.end - sample.range.start;
         let weighed = if needs_weighing(sample) { weighed } else { Some(1.0) };
-        let starts_untouched = sample.call.kind.is_mapping() || size > LARGEST_RECYCLED;
+        let starts_untouched = kind.is_mapping() || size > LARGEST_RECYCLED;
         let share = weighed.unwrap_or_else(|| match starts_untouched {
             true => 0.0,
             false => self.books.last_weighed_share(stack).unwrap_or(1.0),
         });
-        let block =
-            Block { stack, range: sample.range.clone(), scale: sample.scale, share, is_weighed: weighed.is_some() };
+        let block = Block {
+            stack,
+            range: sample.range.clone(),
+            scale: sample.scale,
+            share,
+            is_weighed: weighed.is_some(),
+            is_page: false,
+        };
         self.books.allocate(sample.id, block);
         if needs_weighing(sample) {
-            self.weigher.follow(sample.id, size, now);
+            self.weigher.follow(sample.id, size, progress.elapsed_ms);
         }
     }
 
@@ -151,5 +198,9 @@ impl<'a> Ledger<'a> {
 }
 
 fn needs_weighing(sample: &Sample) -> bool {
-    sample.call.kind.is_mapping() || sample.call.size >= SMALLEST_WEIGHED
+    match sample.origin {
+        Origin::Call { kind, .. } => kind.is_mapping() || sample.range.end - sample.range.start >= SMALLEST_WEIGHED,
+        Origin::Fault(_) => true,
+        Origin::Sighting(_) => false,
+    }
 }

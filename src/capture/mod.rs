@@ -1,10 +1,15 @@
 //! Drives a recording. Three threads form a line, so that nothing slow ever keeps the target waiting:
 //! the sampler copies stacks, the ledger unwinds and adds up, and the scribe names frames and writes.
 
+mod arrivals;
 mod attendants;
 mod books;
+mod checkup;
 mod events;
+mod fault_polling;
+mod faults;
 mod governor;
+mod journal;
 mod ledger;
 mod mappings;
 mod sampler;
@@ -14,6 +19,8 @@ mod session;
 mod sources;
 mod stack_copy;
 mod stacks;
+mod territory;
 mod weigher;
 
-pub use session::{Observer, Session};
+pub use checkup::{Check, Health, check_machine, check_process};
+pub use session::{Observer, Options, Probing, Session};

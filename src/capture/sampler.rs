@@ -1,68 +1,54 @@
-//! Answers the probes. Target threads wait for this, so it only copies, and opens no file of theirs.
+//! Answers the probes, and takes in page faults. Target threads wait for this, so it only copies, and opens no file of theirs.
 
-use super::events::{Batch, BlockId, Event, Sample};
+use super::events::{BlockId, Origin};
 use super::governor::Governor;
+use super::journal::{Journal, Standstill};
 use super::mappings::{Mappings, Note};
 use super::scene::Stage;
-use super::stack_copy;
-use crate::probe::channel::{Call, Mailbox, Stream, Unmap, Unmaps, Watched};
-use crate::pyframes::FrameReader;
-use crate::recording::{Ending, Progress};
-use crate::target::memory::Cached;
+use super::territory::{Ground, Territory};
+use crate::probe::channel::{Change, Mailbox, MappingChanges, Stream, Watched};
+use crate::recording::Ending;
+use crate::target::page_faults::{self, Fault};
+use crate::target::stop::Thread;
 use crate::target::{PAGE, maps};
+use crate::unwind::Registers;
 use rustc_hash::FxHashSet;
 use std::ops::Range;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
 const TICKS_PER_SWEEP: u64 = 10;
-/// Beyond this many bytes of copied stacks, samples come without their native frames.
-const MOST_BACKLOG: usize = 48 << 20;
 
 pub struct Sampler<'a> {
     stage: &'a Stage,
-    ledger: Sender<Batch>,
+    pub journal: Journal<'a>,
     governor: Governor,
     watched: Watched<'a, Note>,
     mappings: Mappings,
-    unmaps: Unmaps<'a>,
-    frames: FrameReader,
-    main_stack_top: u64,
-    loader_events: u64,
-    last_id: BlockId,
-    events: Vec<Event>,
-    stack_bytes: usize,
-    gap: Option<(u64, u64)>,
+    changes: MappingChanges<'a>,
+    territory: Territory,
     processors: FxHashSet<usize>,
-    progress: Progress,
     /// Lost on our side; the probes count their own.
     dropped: u64,
+    waited_in_probes: Duration,
     began: Instant,
     last_tick: Instant,
     ticks: u64,
 }
 
 impl<'a> Sampler<'a> {
-    pub fn new(stage: &'a Stage, governor: Governor, ledger: Sender<Batch>, rss: u64) -> Self {
+    pub fn new(stage: &'a Stage, journal: Journal<'a>, governor: Governor, territory: Territory) -> Self {
         let began = Instant::now();
         Self {
             stage,
-            ledger,
+            journal,
             governor,
             watched: Watched::new(&stage.channel),
             mappings: Mappings::default(),
-            unmaps: Unmaps::new(&stage.channel),
-            frames: FrameReader::default(),
-            main_stack_top: stage.target.process.stack_start(),
-            loader_events: 0,
-            last_id: 0,
-            events: Vec::new(),
-            stack_bytes: 0,
-            gap: None,
+            changes: MappingChanges::new(&stage.channel),
+            territory,
             processors: FxHashSet::default(),
-            progress: Progress { rss_start: rss, rss_end: rss, ..Progress::default() },
             dropped: 0,
+            waited_in_probes: Duration::ZERO,
             began,
             last_tick: began,
             ticks: 0,
@@ -102,34 +88,62 @@ impl<'a> Sampler<'a> {
         self.processors.insert(call.processor);
         let (stream, is_mapping) = (call.stream, call.kind.is_mapping());
         let size = if is_mapping { call.size.next_multiple_of(PAGE) } else { call.size };
-        let note = Note { id: self.new_id(), stream, scale: self.governor.sampled(stream, call.size), size };
+        let scale = self.governor.sampled(stream, call.size);
+        let thread =
+            Standstill { tid: call.tid, thread_pointer: call.thread_pointer, registers: call.caller, stack: None };
+        let origin = Origin::Call { kind: call.kind, maps_a_file: call.maps_a_file };
+        let sample = self.journal.take_sample(thread, origin, address..address + size, scale);
+        let note = Note { id: sample.id, stream, scale, size };
         let is_watched = if is_mapping { self.watch_mapping(address, note) } else { self.watch_block(address, note) };
-        let mut sample = self.copy_stacks(call, address, note);
 
-        let countdown = self.governor.next_countdown(stream);
-        if !channel.answer(mailbox, countdown) {
+        if !channel.answer(mailbox, self.governor.next_countdown(stream)) {
             // The thread has moved on, and may have freed the block before we began to watch it.
             if !is_mapping && self.watched.remove(address).is_some() {
-                self.governor.freed(stream, note.scale * size as f64);
+                self.governor.freed(stream, scale * size as f64);
             }
-            return;
-        }
-        if !is_watched {
-            self.governor.freed(stream, note.scale * size as f64);
+        } else if is_watched {
+            self.journal.allocated(sample);
+        } else {
+            self.governor.freed(stream, scale * size as f64);
             self.dropped += 1;
-            return;
         }
-        if self.stage.backlog.load(Relaxed) + self.stack_bytes > MOST_BACKLOG {
-            sample.stack.clear();
-        }
-        self.stack_bytes += sample.stack.iter().map(|copy| copy.bytes.capacity()).sum::<usize>();
-        self.progress.samples += 1;
-        self.events.push(Event::Allocated(sample));
     }
 
-    fn new_id(&mut self) -> BlockId {
-        self.last_id += 1;
-        self.last_id
+    /// `count` is how many faults this one stands for.
+    pub fn note_fault(&mut self, fault: Fault, count: u64) {
+        let (process, began) = (&self.stage.target.process, Instant::now());
+        self.collect_frees();
+        let ground = self.territory.ground(process, fault.address);
+        if ground != Ground::Probed {
+            let thread = Standstill {
+                thread_pointer: page_faults::thread_pointer(process, fault.tid).unwrap_or(0),
+                tid: fault.tid as u32,
+                registers: Registers::at_interruption(fault.registers),
+                stack: Some(fault.stack),
+            };
+            let page = fault.address - fault.address % fault.page_size;
+            let sample = self.journal.take_sample(
+                thread,
+                Origin::Fault(ground),
+                page..page.saturating_add(fault.page_size),
+                count as f64,
+            );
+            self.journal.allocated(sample);
+        }
+        self.journal.progress.waited_ns += began.elapsed().as_nanos() as u64;
+    }
+
+    pub fn note_faulting_thread(&mut self, thread: &Thread, bytes: u64, ground: Ground) {
+        let (began, registers) = (Instant::now(), Registers::of_stopped_thread(&thread.registers));
+        let thread = Standstill {
+            tid: thread.tid.as_raw() as u32,
+            thread_pointer: thread.registers.fs_base,
+            registers,
+            stack: None,
+        };
+        let sample = self.journal.take_sample(thread, Origin::Sighting(ground), 0..PAGE, (bytes / PAGE).max(1) as f64);
+        self.journal.allocated(sample);
+        self.journal.progress.waited_ns += began.elapsed().as_nanos() as u64;
     }
 
     fn watch_block(&mut self, address: u64, note: Note) -> bool {
@@ -143,44 +157,28 @@ impl<'a> Sampler<'a> {
     fn watch_mapping(&mut self, address: u64, note: Note) -> bool {
         // What we still list there was unmapped behind our back, or the news is still on its way.
         self.unmap(address..address + note.size, u64::MAX);
-        self.mappings.insert(address, note, self.unmaps.begun());
+        self.mappings.insert(address, note, self.changes.begun());
         true
-    }
-
-    fn copy_stacks(&mut self, call: Call, address: u64, note: Note) -> Box<Sample> {
-        let loader_events = self.stage.channel.loader_events();
-        if std::mem::replace(&mut self.loader_events, loader_events) != loader_events {
-            self.stage.reread_modules();
-        }
-        let (scene, process) = (self.stage.scene(), &self.stage.target.process);
-        let stack = stack_copy::copy(process, call.caller.sp(), call.thread_pointer, self.main_stack_top);
-        let (python, python_is_cut) = match &scene.python {
-            Some(runtime) => self.frames.read(&Cached::new(process, &stack), runtime, call.thread_pointer),
-            None => Default::default(),
-        };
-        let range = address..address + note.size;
-        Box::new(Sample { id: note.id, range, scale: note.scale, call, stack, python, python_is_cut, scene })
     }
 
     fn collect_frees(&mut self) {
         for note in self.watched.take_freed() {
             self.note_free(note, Vec::new());
         }
-        for unmap in self.unmaps.take() {
-            match unmap {
-                Unmap::Range { number, range } => self.unmap(range, number),
-                Unmap::Overrun => self.forget_vanished_mappings(),
+        for change in self.changes.take() {
+            match change {
+                Change::Mapped(range) => self.territory.map(range),
+                Change::Unmapped { number, range } => {
+                    self.territory.unmap(range.clone());
+                    self.unmap(range, number);
+                }
+                Change::Overrun => self.forget_vanished_mappings(),
             }
         }
     }
 
     fn unmap(&mut self, range: Range<u64>, number: u64) {
-        let last_id = &mut self.last_id;
-        let new_id = || {
-            *last_id += 1;
-            *last_id
-        };
-        for cut in self.mappings.unmap(range, number, new_id) {
+        for cut in self.mappings.unmap(range, number, || self.journal.new_id()) {
             self.note_free(cut.note, cut.remains);
         }
     }
@@ -196,7 +194,7 @@ impl<'a> Sampler<'a> {
     fn note_free(&mut self, note: Note, remains: Vec<(BlockId, Range<u64>)>) {
         let kept: u64 = remains.iter().map(|(_, range)| range.end - range.start).sum();
         self.governor.freed(note.stream, note.scale * (note.size - kept) as f64);
-        self.events.push(Event::Freed { id: note.id, remains });
+        self.journal.freed(note.id, remains);
     }
 
     /// Returns the target's end, if that has come.
@@ -206,27 +204,28 @@ impl<'a> Sampler<'a> {
         // In this order, an RSS that is already shrinking for the exit is never taken.
         let rss = self.stage.target.process.rss();
         let ending = self.stage.ending();
-        self.progress.rss_end = rss.filter(|_| ending.is_none()).unwrap_or(self.progress.rss_end);
+        self.journal.progress.rss_end = rss.filter(|_| ending.is_none()).unwrap_or(self.journal.progress.rss_end);
 
         let now = Instant::now();
-        let waited = channel.waited().saturating_sub(Duration::from_nanos(self.progress.waited_ns));
+        let waited = channel.waited().saturating_sub(self.waited_in_probes);
+        self.waited_in_probes += waited;
         self.governor.advance((now - self.last_tick).as_secs_f64(), waited.as_secs_f64());
-        let (lost_before, last_ms) = (self.progress.lost, self.progress.elapsed_ms);
-        self.progress.elapsed_ms = (now - self.began).as_millis() as u64;
+        let (lost_before, last_ms) = (self.journal.progress.lost, self.journal.progress.elapsed_ms);
+        self.journal.progress.elapsed_ms = (now - self.began).as_millis() as u64;
         (self.last_tick, self.ticks) = (now, self.ticks + 1);
 
         // A thread gave up on us. Frees were still followed, so the gap makes no false leak.
         let had_gap = !channel.set_sampling(true);
         self.dropped += channel.collect_abandoned();
-        self.progress.lost = self.dropped.saturating_add(channel.missed());
-        let has_resting = had_gap || self.progress.lost != lost_before;
+        self.journal.progress.lost = self.dropped.saturating_add(channel.missed());
+        let has_resting = had_gap || self.journal.progress.lost != lost_before;
         if has_resting || self.ticks.is_multiple_of(TICKS_PER_SWEEP) {
             self.renew_countdowns(has_resting);
         }
-        self.gap = had_gap.then_some((last_ms, self.progress.elapsed_ms));
-        self.progress.waited_ns += waited.as_nanos() as u64;
-        self.progress.longest_wait_ns = channel.longest_wait().as_nanos() as u64;
-        self.progress.wait_histogram = channel.wait_histogram();
+        self.journal.gap = had_gap.then_some((last_ms, self.journal.progress.elapsed_ms));
+        self.journal.progress.waited_ns += waited.as_nanos() as u64;
+        self.journal.progress.longest_wait_ns = channel.longest_wait().as_nanos() as u64;
+        self.journal.progress.wait_histogram = channel.wait_histogram();
         ending
     }
 
@@ -248,30 +247,5 @@ impl<'a> Sampler<'a> {
                 Some(_) => {}
             }
         }
-    }
-
-    /// Everything since the last call.
-    pub fn take_batch(&mut self) -> Parcel {
-        let (events, stack_bytes) = (std::mem::take(&mut self.events), std::mem::take(&mut self.stack_bytes));
-        self.stage.backlog.fetch_add(stack_bytes, Relaxed);
-        let batch = Batch { events, progress: self.progress.clone(), gap: self.gap.take(), stack_bytes };
-        Parcel { batch, ledger: self.ledger.clone() }
-    }
-}
-
-/// A batch that can be sent after the sampler has been let go of: sending wakes a thread, which may displace ours.
-pub struct Parcel {
-    batch: Batch,
-    ledger: Sender<Batch>,
-}
-
-impl Parcel {
-    pub fn progress(&self) -> Progress {
-        self.batch.progress.clone()
-    }
-
-    pub fn send(self) {
-        // The ledger only hangs up by panicking, which the session reports.
-        let _ = self.ledger.send(self.batch);
     }
 }

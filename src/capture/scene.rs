@@ -6,7 +6,7 @@ use crate::pyframes::Runtime;
 use crate::recording::Ending;
 use crate::target::modules::{Modules, Target};
 use std::ops::Range;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 
 #[derive(Clone)]
@@ -29,16 +29,34 @@ pub struct Stage {
     pub channel: Arc<Channel>,
     /// Bytes of copied stacks that wait to be unwound.
     pub backlog: AtomicUsize,
+    pub has_probes: bool,
+    pub rss_start: u64,
+    /// How much further RSS has risen than the probes account for.
+    pub unexplained: AtomicU64,
     scene: Mutex<Arc<Scene>>,
     /// A program may shut its embedded Python down and carry on.
     python_was_down: bool,
 }
 
 impl Stage {
-    pub fn new(scene: Scene, channel: Arc<Channel>) -> Self {
+    pub fn new(scene: Scene, channel: Arc<Channel>, rss_start: u64) -> Self {
         let target = scene.modules.target.clone();
         let python_was_down = scene.python.as_ref().is_some_and(|python| python.is_tearing_down(&target.process));
-        Self { target, channel, backlog: AtomicUsize::new(0), scene: Mutex::new(Arc::new(scene)), python_was_down }
+        let (backlog, unexplained) = Default::default();
+        Self {
+            target,
+            has_probes: channel.is_connected(),
+            channel,
+            backlog,
+            rss_start,
+            unexplained,
+            scene: Mutex::new(Arc::new(scene)),
+            python_was_down,
+        }
+    }
+
+    pub fn unexplained(&self) -> u64 {
+        self.unexplained.load(Relaxed)
     }
 
     pub fn scene(&self) -> Arc<Scene> {
@@ -66,6 +84,7 @@ impl Stage {
         match self.channel.switch(process) {
             Switch::Ours => None,
             Switch::Exited => Some(Ending::Exiting),
+            Switch::Sandboxed => Some(Ending::Sandboxed),
             Switch::TakenOver => Some(Ending::TakenOver),
             Switch::Gone if process.rss().is_some() => Some(Ending::Replaced),
             Switch::Gone => Some(Ending::Vanished),

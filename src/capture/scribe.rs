@@ -75,8 +75,7 @@ impl<'a> Scribe<'a> {
     /// Never empty.
     fn frames_of(&mut self, raw: &RawFrame) -> Vec<Frame> {
         let mut frames = match raw {
-            RawFrame::Allocator(name) => vec![Frame::named(FrameKind::Allocator, *name)],
-            RawFrame::Missing(name) => vec![Frame::named(FrameKind::Missing, *name)],
+            RawFrame::Fixed(kind, name) => vec![Frame::named(*kind, *name)],
             RawFrame::Python(function, line) => {
                 let frame = Frame::named(FrameKind::Python, self.sources.qualified_name(function));
                 vec![Frame { file: Some(function.file.clone()), line: Some(*line), ..frame }]

@@ -7,6 +7,7 @@ const LONGEST_COPY: u64 = 2 << 20;
 /// For a stack whose top is unknown: a coroutine's, or an alternate one for signals.
 const BLIND_COPY: u64 = 64 << 10;
 const DEEPEST_STACK: u64 = 64 << 20;
+const RED_ZONE: u64 = 128;
 const USER_CODE_SEGMENT: u64 = 0x33;
 
 /// `main_top` is the main thread's first stack pointer. Other threads have their thread pointer atop their stack.
@@ -15,7 +16,9 @@ pub fn copy(memory: &impl Memory, sp: u64, thread_pointer: u64, main_top: u64) -
     let depth =
         |sp: u64| tops.into_iter().filter_map(|top| top.checked_sub(sp)).filter(|&depth| depth < DEEPEST_STACK).min();
     let take = |sp| Snapshot::take(memory, sp, depth(sp).map_or(BLIND_COPY, |depth| depth.min(LONGEST_COPY)) as usize);
-    let first = take(sp);
+    // From the red zone on, where an interrupted leaf function keeps its saved registers.
+    let first =
+        Some(take(sp.saturating_sub(RED_ZONE))).filter(|copy| !copy.bytes.is_empty()).unwrap_or_else(|| take(sp));
     if first.end() == tops[1] {
         return vec![first];
     }
@@ -23,7 +26,6 @@ pub fn copy(memory: &impl Memory, sp: u64, thread_pointer: u64, main_top: u64) -
     let saved: Vec<u64> = words(&first.bytes).take(BLIND_COPY as usize / 8).collect();
     let is_elsewhere = |sp: u64| depth(sp).is_some() && !(first.start..first.end()).contains(&sp);
     let interrupted = saved.windows(4).find(|row| row[3] & 0xffff == USER_CODE_SEGMENT && is_elsewhere(row[0]));
-    // From the red zone on, where a leaf function keeps its saved registers.
-    let second = interrupted.map(|row| take(row[0].saturating_sub(128)));
+    let second = interrupted.map(|row| take(row[0].saturating_sub(RED_ZONE)));
     [first].into_iter().chain(second).collect()
 }

@@ -1,10 +1,10 @@
 //! Turns samples into numbered stacks of frames that have no names yet.
 
-use super::events::Sample;
+use super::events::{Origin, Sample};
 use super::scene::Scene;
-use crate::probe::Kind;
+use super::territory::Ground;
 use crate::pyframes::{self, Function, Woven};
-use crate::recording::{Node, Stack, StackId, Thread};
+use crate::recording::{FrameKind, Node, Stack, StackId, Thread};
 use crate::target::Process;
 use crate::target::modules::Module;
 use crate::unwind::{self, End, Unwinder};
@@ -21,8 +21,7 @@ pub enum RawFrame {
     /// By linked address.
     Native(Arc<Module>, u64),
     Python(Arc<Function>, u32),
-    Allocator(&'static str),
-    Missing(&'static str),
+    Fixed(FrameKind, &'static str),
 }
 
 #[derive(PartialEq, Eq, Hash)]
@@ -37,7 +36,7 @@ impl RawFrame {
         match self {
             Self::Native(module, address) => FrameKey::Native(module.id, *address),
             Self::Python(function, line) => FrameKey::Python(Arc::as_ptr(function).addr(), *line),
-            Self::Allocator(name) | Self::Missing(name) => FrameKey::Fixed(name),
+            Self::Fixed(_, name) => FrameKey::Fixed(name),
         }
     }
 }
@@ -94,9 +93,11 @@ impl Stacks {
             self.scene = sample.scene.clone();
             self.unwinder.set_modules(self.scene.modules.clone());
         }
-        let (mut native, mut end) = self.unwinder.walk(sample.call.caller, &sample.stack);
+        let (mut native, mut end) = self.unwinder.walk(sample.registers, &sample.stack);
         let is_probed = |frame: &unwind::Frame| self.scene.probed_code.iter().any(|code| code.contains(&frame.address));
-        if native.iter().take_while(|frame| !frame.interrupted).any(is_probed) {
+        // What a signal handler allocates is its own, whatever the signal has interrupted.
+        let own = native.iter().skip(1).position(|frame| frame.interrupted).map_or(native.len(), |index| index + 1);
+        if native[..own].iter().any(is_probed) {
             return None;
         }
         // A guess by frame pointer that leaves all known code was wrong, unless it finds its way back.
@@ -110,7 +111,7 @@ impl Stacks {
             end = End::Cut;
         }
 
-        let mut frames = vec![RawFrame::Allocator(allocator_name(sample))];
+        let mut frames = vec![innermost(sample.origin)];
         let woven = match &self.scene.python {
             Some(runtime) => pyframes::weave(runtime, &native, &sample.python),
             None => native.iter().map(Woven::Native).collect(),
@@ -118,11 +119,13 @@ impl Stacks {
         frames.extend(woven.into_iter().map(|frame| self.raw(frame)));
         frames.extend(match end {
             End::ThreadStart => None,
-            End::NoTables => Some(RawFrame::Missing("[outer frames unknown: code without unwind tables]")),
-            End::Cut => Some(RawFrame::Missing("[outer frames unknown: stack cut short]")),
+            End::NoTables => {
+                Some(RawFrame::Fixed(FrameKind::Missing, "[outer frames unknown: code without unwind tables]"))
+            }
+            End::Cut => Some(RawFrame::Fixed(FrameKind::Missing, "[outer frames unknown: stack cut short]")),
         });
         let node = self.add_frames(frames)?;
-        let stack = Stack { node, thread: self.add_thread(sample.call.tid), is_whole: end == End::ThreadStart };
+        let stack = Stack { node, thread: self.add_thread(sample), is_whole: end == End::ThreadStart };
         Some(number(&mut self.stacks, stack, &mut self.new.stacks, || stack))
     }
 
@@ -134,7 +137,7 @@ impl Stacks {
                     let bias = module.image().map_or(module.base, |image| image.bias);
                     RawFrame::Native(module.clone(), frame.address.wrapping_sub(bias))
                 }
-                None => RawFrame::Missing("[generated code]"),
+                None => RawFrame::Fixed(FrameKind::Missing, "[generated code]"),
             },
         }
     }
@@ -149,7 +152,7 @@ impl Stacks {
                 return known;
             }
             frames.truncate(if self.nodes.len() > 2 * MOST_NODES { 1 } else { INNERMOST_KEPT });
-            frames.push(RawFrame::Missing("[outer frames not kept: too many different stacks]"));
+            frames.push(RawFrame::Fixed(FrameKind::Missing, "[outer frames not kept: too many different stacks]"));
         }
         frames.into_iter().rev().fold(None, |parent, frame| {
             let node = Node { parent, frame: number(&mut self.frames, frame.key(), &mut self.new.frames, || frame) };
@@ -157,17 +160,27 @@ impl Stacks {
         })
     }
 
-    fn add_thread(&mut self, tid: u32) -> u32 {
-        let tid = if self.threads.len() < MOST_THREADS || self.threads.contains_key(&tid) { tid } else { 0 };
+    fn add_thread(&mut self, sample: &Sample) -> u32 {
         let process = &self.scene.modules.target.process;
+        let tid = match sample.origin {
+            Origin::Call { .. } => sample.tid,
+            _ => process.own_tid(sample.tid as i32).unwrap_or(sample.tid),
+        };
+        let tid = if self.threads.len() < MOST_THREADS || self.threads.contains_key(&tid) { tid } else { 0 };
         number(&mut self.threads, tid, &mut self.new.threads, || Thread { tid, name: thread_name(process, tid) })
     }
 }
 
-fn allocator_name(sample: &Sample) -> &'static str {
-    match sample.call.kind {
-        Kind::Mmap if sample.call.maps_a_file => "mmap of a file",
-        kind => kind.allocator_name(),
+fn innermost(origin: Origin) -> RawFrame {
+    match origin {
+        Origin::Call { maps_a_file: true, .. } => RawFrame::Fixed(FrameKind::Allocator, "mmap of a file"),
+        Origin::Call { kind, .. } => RawFrame::Fixed(FrameKind::Allocator, kind.allocator_name()),
+        Origin::Fault(Ground::Old) | Origin::Sighting(Ground::Old) => {
+            RawFrame::Fixed(FrameKind::FirstTouch, "[first touch, estimated from page faults]")
+        }
+        Origin::Fault(_) | Origin::Sighting(_) => {
+            RawFrame::Fixed(FrameKind::PageFault, "[new pages, estimated from page faults]")
+        }
     }
 }
 

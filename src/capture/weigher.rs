@@ -91,7 +91,7 @@ impl<'a> Weigher<'a> {
         while self.credit > 0.0 && self.calendar.peek().is_some_and(|next| next.0.due_ms <= now_ms) {
             let Some(Reverse(Appointment { born_ms, id, .. })) = self.calendar.pop() else { break };
             let Some(block) = books.block(id) else { continue };
-            let is_settled = block.is_weighed && block.share >= 1.0;
+            let is_settled = block.is_weighed && block.share >= 1.0 && !block.is_page;
             // Only `madvise` changes a wholly resident block, so a young one need not be looked at again.
             let share = if is_settled && now_ms - born_ms < 1000 {
                 Some(1.0)
@@ -99,7 +99,11 @@ impl<'a> Weigher<'a> {
                 self.weigh(block.range.clone(), QUICK_PAGES)
             };
             shares.extend(share.map(|share| (id, share)));
-            let wait = if share == Some(1.0) { (3 * (now_ms - born_ms)).max(2000) } else { (now_ms - born_ms) / 2 };
+            let wait = if share == Some(1.0) && !block.is_page {
+                (3 * (now_ms - born_ms)).max(2000)
+            } else {
+                (now_ms - born_ms) / 2
+            };
             self.calendar.push(Reverse(Appointment { due_ms: now_ms + wait.max(1), born_ms, id }));
         }
         shares

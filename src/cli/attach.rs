@@ -2,9 +2,9 @@
 
 use super::capture_folder::{self, CaptureFolder};
 use super::progress::ProgressLine;
-use super::{terminal, values};
+use super::{choice, terminal, values};
 use crate::analysis::{Analysis, Selection};
-use crate::capture::Session;
+use crate::capture::{Options, Probing, Session};
 use crate::recording::Writer;
 use crate::report::{self, Format, printable};
 use crate::target::Process;
@@ -18,23 +18,39 @@ use std::time::Duration;
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Arguments {
-    /// The process to record, or one of its threads
-    #[arg(required = true, value_parser = values::pid)]
-    pid: Option<i32>,
+    #[command(flatten)]
+    process: choice::Arguments,
     /// How long to record: 60, 90s, 5m, 1h30m [default: until Ctrl-C, or until the process exits]
     #[arg(short, long, value_name = "TIME", value_parser = values::duration, allow_negative_numbers = true)]
     duration: Option<Duration>,
     #[command(flatten)]
     folder: capture_folder::Arguments,
+    /// Change nothing in the process, and estimate from page faults alone
+    #[arg(long)]
+    no_probes: bool,
+    /// Plant probes even under a seccomp filter that cannot be checked, and that might kill the process
+    #[arg(long, conflicts_with = "no_probes")]
+    force_probes: bool,
+}
+
+impl Arguments {
+    pub fn names_a_process(&self) -> bool {
+        self.process.pid.is_some() || self.process.name.is_some()
+    }
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let pid = arguments.pid.context("no PID was given")?;
+    let pid = arguments.process.resolve().map_err(untouched)?.context("no PID was given")?;
     let session = prepare(pid)?;
     let identity = session.identity();
     let (folder, writer) =
         CaptureFolder::claim(&arguments.folder, &identity.title(), identity.pid).map_err(untouched)?;
-    record(session, arguments.duration, folder, writer)
+    let probing = match (arguments.no_probes, arguments.force_probes) {
+        (true, _) => Probing::Never,
+        (_, true) => Probing::Forced,
+        _ => Probing::WhereSafe,
+    };
+    record(session, Options { duration: arguments.duration, probing }, folder, writer)
 }
 
 pub fn prepare(pid: i32) -> Result<Session> {
@@ -53,7 +69,7 @@ fn untouched(error: anyhow::Error) -> anyhow::Error {
     with_state(error, "Nothing was changed.")
 }
 
-pub fn record(session: Session, duration: Option<Duration>, folder: CaptureFolder, mut writer: Writer) -> Result<()> {
+pub fn record(session: Session, options: Options, folder: CaptureFolder, mut writer: Writer) -> Result<()> {
     let interrupted = Arc::new(AtomicBool::new(false));
     // A second Ctrl-C ends us at once, which the target survives at any instant.
     flag::register_conditional_default(SIGINT, interrupted.clone())?;
@@ -64,7 +80,7 @@ pub fn record(session: Session, duration: Option<Duration>, folder: CaptureFolde
     flag::register(SIGXFSZ, Arc::default())?;
 
     let pid = session.identity().pid;
-    if let Err(error) = session.record(duration, &interrupted, &mut writer, &mut ProgressLine::new(duration)) {
+    if let Err(error) = session.record(options, &interrupted, &mut writer, &mut ProgressLine::new(options.duration)) {
         folder.abandon();
         return Err(with_state(error.context(format!("cannot attach to {pid}")), "The process runs on as before."));
     }

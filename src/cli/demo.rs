@@ -2,6 +2,7 @@
 
 use super::capture_folder::{self, CaptureFolder};
 use super::{attach, terminal, values};
+use crate::capture::{Options, Probing};
 use anyhow::{Context, Result, ensure};
 use std::io::{BufRead, BufReader, Read};
 use std::os::unix::process::CommandExt;
@@ -63,7 +64,12 @@ pub fn run(arguments: Arguments) -> Result<()> {
         anyhow::Ok((program, session))
     };
     match with_python().or_else(without_python) {
-        Ok((_program, session)) => attach::record(session, Some(arguments.duration), folder, writer),
+        Ok((_program, session)) => attach::record(
+            session,
+            Options { duration: Some(arguments.duration), probing: Probing::WhereSafe },
+            folder,
+            writer,
+        ),
         Err(error) => {
             folder.abandon();
             Err(error)

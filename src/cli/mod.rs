@@ -2,13 +2,16 @@
 
 mod attach;
 mod capture_folder;
+mod choice;
 mod demo;
+mod doctor;
 mod progress;
 mod report;
 mod terminal;
 mod values;
 
-use clap::{Parser, Subcommand};
+use clap::error::ErrorKind;
+use clap::{CommandFactory, Parser, Subcommand};
 use std::process::ExitCode;
 
 /// Finds the line that holds a running program's memory. Nothing is restarted, edited or installed.
@@ -16,9 +19,8 @@ use std::process::ExitCode;
 #[command(
     version,
     args_conflicts_with_subcommands = true,
-    subcommand_negates_reqs = true,
     arg_required_else_help = true,
-    after_help = "Examples:\n  memattach 1234 --duration 60\n  memattach demo"
+    after_help = "Examples:\n  memattach 1234 --duration 60\n  memattach --name train.py\n  memattach demo"
 )]
 struct Arguments {
     #[command(subcommand)]
@@ -31,19 +33,29 @@ struct Arguments {
 enum Command {
     /// Render a capture again, in another format or view
     Report(report::Arguments),
+    /// Say what will work here or on one process, and how to fix what will not
+    Doctor(doctor::Arguments),
     /// Start a small leaky program, record it and show the result
     Demo(demo::Arguments),
     /// The demo's program where there is no Python
     #[command(hide = true)]
     DemoProgram,
+    /// Makes the probes' system calls, to see whether a seccomp filter allows them
+    #[command(name = crate::target::seccomp::REHEARSAL, hide = true)]
+    Rehearse,
 }
 
 pub fn main() -> ExitCode {
     let arguments = Arguments::parse();
     let result = match arguments.command {
+        None if !arguments.attach.names_a_process() => {
+            Arguments::command().error(ErrorKind::MissingRequiredArgument, "give a PID, or --name TEXT").exit()
+        }
         None => attach::run(arguments.attach),
         Some(Command::Report(arguments)) => report::run(arguments),
         Some(Command::Demo(arguments)) => demo::run(arguments),
+        Some(Command::Doctor(arguments)) => doctor::run(arguments),
+        Some(Command::Rehearse) => return if crate::probe::rehearse() { ExitCode::SUCCESS } else { ExitCode::FAILURE },
         Some(Command::DemoProgram) => demo::leak_natively(),
     };
     match result {

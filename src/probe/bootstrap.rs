@@ -7,7 +7,7 @@ use super::layout::FILE_NAME;
 use super::text::BOOTSTRAP;
 use crate::sys::{self, Stop};
 use crate::target::modules::Modules;
-use crate::target::stop::{BadMoment, Thread};
+use crate::target::stop::{BadMoment, ERESTART_RESTARTBLOCK, Thread};
 use crate::target::{Memory, Process};
 use anyhow::{Context, Result, anyhow, bail};
 use libc::user_regs_struct as Registers;
@@ -97,11 +97,10 @@ fn leave_restartable_sequence(process: &Process, thread: &mut Thread) -> Result<
 /// The registers with which the kernel would resume the thread if it took no signal.
 fn resumed(stopped: &Registers) -> Registers {
     const RESTART_SAME_CALL: [i64; 3] = [-512, -513, -514];
-    const RESTART_THROUGH_BLOCK: i64 = -516;
     let rax = match stopped.rax as i64 {
         _ if (stopped.orig_rax as i64) < 0 => return *stopped,
         result if RESTART_SAME_CALL.contains(&result) => stopped.orig_rax,
-        RESTART_THROUGH_BLOCK => libc::SYS_restart_syscall as u64,
+        ERESTART_RESTARTBLOCK => libc::SYS_restart_syscall as u64,
         _ => return *stopped,
     };
     Registers { rax, rip: stopped.rip - 2, ..*stopped }

@@ -2,9 +2,9 @@
 
 use super::Kind;
 use super::layout::{channel::*, mailbox, state};
-use super::shared_words::SharedWords;
 use crate::sys;
 use crate::target::memory::words;
+use crate::target::shared_words::SharedWords;
 use crate::target::{Memory, Process};
 use crate::unwind::Registers;
 use nix::fcntl::{FallocateFlags, fallocate};
@@ -18,7 +18,7 @@ use std::time::Duration;
 pub struct Channel {
     file: File,
     words: SharedWords,
-    /// The address of the private state in the target.
+    /// The address of the private state in the target, or 0 where no probes are planted.
     state: u64,
     token: u64,
 }
@@ -69,6 +69,8 @@ pub enum Switch {
     Ours,
     /// The program has called `exit`.
     Exited,
+    /// The program is installing a seccomp filter.
+    Sandboxed,
     /// The address space is gone, by death or by `exec`.
     Gone,
     /// Another recorder has replaced us.
@@ -80,6 +82,17 @@ impl Channel {
         let words = SharedWords::map(&file, SIZE)?;
         words.u64(SAMPLING).store(1, SeqCst);
         Ok(Self { file, words, state, token: fastrand::u64(1..) })
+    }
+
+    /// A channel on which nothing ever arrives, for a recording without probes.
+    pub fn unconnected() -> io::Result<Self> {
+        let file = File::from(nix::sys::memfd::memfd_create("unconnected", nix::sys::memfd::MFdFlags::MFD_CLOEXEC)?);
+        file.set_len(SIZE)?;
+        Self::new(file, 0)
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.state != 0
     }
 
     fn get(&self, offset: u64) -> u64 {
@@ -95,8 +108,12 @@ impl Channel {
     }
 
     pub fn switch(&self, process: &Process) -> Switch {
+        if !self.is_connected() {
+            return if process.has_memory() { Switch::Ours } else { Switch::Gone };
+        }
         match process.read_u64(self.state + state::SWITCH) {
             _ if self.get(EXITED) != 0 => Switch::Exited,
+            _ if self.get(SANDBOXED) != 0 => Switch::Sandboxed,
             Ok(token) if token == self.token => Switch::Ours,
             Ok(_) => Switch::TakenOver,
             Err(_) => Switch::Gone,
@@ -105,7 +122,8 @@ impl Channel {
 
     /// By stream. A countdown that has run out and was not renewed reads as `None`.
     pub fn countdowns(&self, process: &Process) -> Vec<Option<u64>> {
-        let bytes = process.read_up_to(self.state + state::ROWS, Stream::COUNT * 8);
+        let bytes =
+            process.read_up_to(self.state + state::ROWS, if self.is_connected() { Stream::COUNT * 8 } else { 0 });
         words(&bytes).map(|left| (left < 1 << 62).then_some(left)).collect()
     }
 
@@ -233,7 +251,7 @@ impl<'a, T> Watched<'a, T> {
     }
 
     fn filter_byte(address: u64) -> u64 {
-        FILTER + (address >> 4) % FILTER_SIZE
+        FILTER + (address >> FILTER_SHIFT) % FILTER_SIZE
     }
 
     /// False if there is no room.
@@ -283,47 +301,52 @@ impl<'a, T> Watched<'a, T> {
     }
 }
 
-/// Reads the ring of unmapped ranges.
-pub struct Unmaps<'a> {
+/// Reads the ring of mapped and unmapped ranges.
+pub struct MappingChanges<'a> {
     channel: &'a Channel,
     next: u64,
 }
 
-pub enum Unmap {
-    /// `number` counts the unmappings that began before this one.
-    Range { number: u64, range: Range<u64> },
+pub enum Change {
+    Mapped(Range<u64>),
+    /// `number` counts the changes that began before this one.
+    Unmapped {
+        number: u64,
+        range: Range<u64>,
+    },
     /// The ring wrapped before we read it.
     Overrun,
 }
 
-impl<'a> Unmaps<'a> {
+impl<'a> MappingChanges<'a> {
     pub fn new(channel: &'a Channel) -> Self {
         Self { channel, next: 0 }
     }
 
-    /// How many unmappings have begun. None of them can concern a mapping that exists now and is new.
+    /// How many changes have begun. None of them can end a mapping that exists now and is new.
     pub fn begun(&self) -> u64 {
-        self.channel.get(UNMAP_COUNT)
+        self.channel.get(CHANGE_COUNT)
     }
 
     /// What is queued now; no more than one ring's worth.
-    pub fn take(&mut self) -> Vec<Unmap> {
+    pub fn take(&mut self) -> Vec<Change> {
         let (first, begun) = (self.next, self.begun());
         let mut taken = Vec::new();
-        while self.next != begun && begun.wrapping_sub(first) <= UNMAP_SLOTS {
-            let slot = UNMAPS + self.next % UNMAP_SLOTS * 32;
+        while self.next != begun && begun.wrapping_sub(first) <= CHANGE_SLOTS {
+            let slot = CHANGES + self.next % CHANGE_SLOTS * 32;
             if self.channel.get(slot + 16) != self.next.wrapping_add(1) {
                 break;
             }
             let start = self.channel.get(slot);
             let range = start..start.saturating_add(self.channel.get(slot + 8));
-            taken.push(Unmap::Range { number: self.next, range });
+            let is_new = self.channel.get(slot + 24) != 0;
+            taken.push(if is_new { Change::Mapped(range) } else { Change::Unmapped { number: self.next, range } });
             self.next = self.next.wrapping_add(1);
         }
         let begun = self.begun();
-        if begun.wrapping_sub(first) > UNMAP_SLOTS {
+        if begun.wrapping_sub(first) > CHANGE_SLOTS {
             self.next = begun;
-            return vec![Unmap::Overrun];
+            return vec![Change::Overrun];
         }
         taken
     }
@@ -347,8 +370,8 @@ mod tests {
             let mut watched = Watched::new(&channel);
             prop_assert!(watched.insert(0x7000_0010, "block"));
             scribbles.into_iter().for_each(|(word, value)| channel.words.u64(word * 8).store(value, SeqCst));
-            channel.waiting().for_each(|mailbox| drop(channel.read(mailbox)));
-            prop_assert!(Unmaps::new(&channel).take().len() as u64 <= UNMAP_SLOTS);
+            channel.waiting().for_each(|mailbox| _ = channel.read(mailbox));
+            prop_assert!(MappingChanges::new(&channel).take().len() as u64 <= CHANGE_SLOTS);
             prop_assert!(watched.take_freed().is_empty());
             prop_assert_eq!(watched.remove(0x7000_0010), Some("block"));
         }

@@ -83,6 +83,36 @@ impl Detour {
     }
 }
 
+/// Where a function may go without leaving a frame: the targets of its jumps, and the pointers that it loads.
+pub fn tail_calls(memory: &impl Memory, function: Symbol) -> Vec<u64> {
+    let decode = |symbol: Symbol| -> Vec<Instruction> {
+        let code = memory.read_up_to(symbol.address, symbol.size.min(LONGEST_FUNCTION) as usize);
+        Decoder::with_ip(64, &code, symbol.address, DecoderOptions::NONE).into_iter().collect()
+    };
+    let loaded = |instruction: &Instruction| {
+        let loads =
+            instruction.is_ip_rel_memory_operand() && matches!(instruction.mnemonic(), Mnemonic::Jmp | Mnemonic::Mov);
+        loads.then(|| memory.read_u64(instruction.ip_rel_memory_address()).ok())?
+    };
+    let mut targets = Vec::new();
+    for instruction in decode(function) {
+        targets.extend(loaded(&instruction));
+        let target = instruction.near_branch_target();
+        if target != 0 && !instruction.is_call_near() && !function.range().contains(&target) {
+            // It may be a stub of the procedure linkage table.
+            let stub = decode(Symbol { address: target, size: 16 })
+                .into_iter()
+                .find(|first| first.mnemonic() != Mnemonic::Endbr64);
+            targets.extend(
+                [Some(target), stub.filter(|first| first.mnemonic() == Mnemonic::Jmp).and_then(|jump| loaded(&jump))]
+                    .into_iter()
+                    .flatten(),
+            );
+        }
+    }
+    targets
+}
+
 fn ends_flow(instruction: &Instruction) -> bool {
     use FlowControl::{IndirectBranch, Return, UnconditionalBranch};
     matches!(instruction.flow_control(), Return | UnconditionalBranch | IndirectBranch)

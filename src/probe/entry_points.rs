@@ -1,25 +1,16 @@
 //! Decides what to probe in a process.
 
 use super::Kind;
-use super::detour::Detour;
+use super::allocators::{self, Allocator, Function};
+use super::detour::{self, Detour};
 use super::island::{Hook, Leftovers, Route, Unpatched};
 use crate::pyframes::{AllocatorTables, Runtime};
+use crate::target::elf::Symbol;
 use crate::target::modules::{Module, Modules};
 use crate::target::{Memory, Process};
 use std::ops::Range;
 use std::sync::Arc;
 
-const HEAP: [(&str, Kind); 9] = [
-    ("free", Kind::Free),
-    ("realloc", Kind::Realloc),
-    ("malloc", Kind::Malloc),
-    ("calloc", Kind::Calloc),
-    ("memalign", Kind::Memalign),
-    ("aligned_alloc", Kind::AlignedAlloc),
-    ("posix_memalign", Kind::PosixMemalign),
-    ("valloc", Kind::Valloc),
-    ("pvalloc", Kind::Pvalloc),
-];
 const MAPPINGS: [(&str, Kind); 3] = [("munmap", Kind::Munmap), ("mremap", Kind::Mremap), ("mmap", Kind::Mmap)];
 const PYMALLOC_LIMIT: u64 = 512;
 
@@ -28,6 +19,20 @@ const PYMALLOC_LIMIT: u64 = 512;
 pub struct Family {
     pub module: Arc<Module>,
     pub hooks: Vec<Hook>,
+}
+
+impl Family {
+    /// An island has one probe of each kind.
+    pub(super) fn by_island(&self) -> Vec<Vec<Hook>> {
+        let mut groups: Vec<Vec<Hook>> = Vec::new();
+        for hook in self.hooks.iter().cloned() {
+            match groups.iter_mut().find(|group| group.iter().all(|other| other.kind != hook.kind)) {
+                Some(group) => group.push(hook),
+                None => groups.push(vec![hook]),
+            }
+        }
+        groups
+    }
 }
 
 #[derive(Clone, Default)]
@@ -43,67 +48,91 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// What would be probed. This only reads.
+    pub fn of(modules: &Modules, python: Option<&Runtime>) -> Self {
+        let process = &modules.target.process;
+        Self::new(modules, python, &Leftovers::find(process, &process.mappings().unwrap_or_default()))
+    }
+
     pub(super) fn new(modules: &Modules, python: Option<&Runtime>, leftovers: &Leftovers) -> Self {
         let mut plan = Self::default();
         let process = &modules.target.process;
         let memory = Unpatched::new(process, leftovers);
         let executable = modules.executable().map(|module| module.id);
+        let mut heaps = Vec::new();
         for module in modules.iter() {
             let is_executable = Some(module.id) == executable;
-            plan.add_libc_functions(&memory, module, is_executable);
+            // Only the executable's own table is worth a scan: a static program exports nothing.
+            let find = |name: &str| if is_executable { module.symbol(name) } else { module.export(name) };
+            let mut add = |entries: &[(&str, Kind)]| {
+                let functions = entries.iter().filter_map(|&(name, kind)| Some(Function::new(name, kind, find(name)?)));
+                plan.add_family(&memory, module, functions.collect());
+            };
+            let (is_libc, is_loader) = (find("__libc_start_main").is_some(), find("_dl_debug_state").is_some());
+            if is_libc {
+                add(&MAPPINGS);
+                add(&[("exit", Kind::Exit), ("prctl", Kind::Prctl), ("syscall", Kind::Syscall)]);
+            }
+            if is_loader {
+                add(&[("_dl_debug_state", Kind::Loader)]);
+            }
+            // An old glibc's loader exports a stop-gap allocator. CPython's own mimalloc is reached through its tables.
+            let is_bare_python = python.is_some_and(|python| python.module.id == module.id) && find("malloc").is_none();
+            if (is_libc || !is_loader) && !is_bare_python {
+                heaps.extend(allocators::find(module, is_executable).map(|allocator| (module, allocator)));
+            }
         }
+        plan.add_heaps(&memory, heaps);
         if let Some(runtime) = python {
             plan.add_python(process, modules, runtime, leftovers);
         }
         plan
     }
 
-    fn add_libc_functions(&mut self, memory: &impl Memory, module: &Arc<Module>, is_executable: bool) {
-        // Only the executable's own table is worth a scan: a static program exports nothing.
-        let find = |name: &str| if is_executable { module.symbol(name) } else { module.export(name) };
-        let is_libc = find("__libc_start_main").is_some();
-        let is_loader = find("_dl_debug_state").is_some();
-        let add = |this: &mut Self, entries: &[(&str, Kind)]| {
-            let functions = entries.iter().filter_map(|&(name, kind)| Some((name, kind, find(name)?))).collect();
-            this.add_family(memory, module, functions)
-        };
-        // An old glibc's loader exports a stop-gap allocator of its own.
-        if (is_libc || !is_loader) && find("malloc").is_some() && find("free").is_some() {
-            let functions = add(self, &HEAP);
-            if !functions.is_empty() && !is_executable {
-                self.allocator_code.push(module.code.clone());
+    /// Such as `malloc in libc.so.6`.
+    pub fn allocators(&self) -> impl Iterator<Item = String> {
+        self.families.iter().filter_map(|family| {
+            let main = family.hooks.iter().find(|hook| matches!(hook.kind, Kind::Malloc | Kind::ObjectMalloc))?;
+            Some(format!("{} in {}", main.name, family.module.name()))
+        })
+    }
+
+    fn add_heaps(&mut self, memory: &impl Memory, heaps: Vec<(&Arc<Module>, Allocator)>) {
+        let entries: Vec<u64> =
+            heaps.iter().flat_map(|(_, heap)| &heap.functions).map(|function| function.symbol.address).collect();
+        for (module, mut heap) in heaps {
+            // These probes leave no frame, so a function that jumps on to another would be counted twice.
+            heap.functions.retain(|function| {
+                let forwards = |&target: &u64| target != function.symbol.address && entries.contains(&target);
+                !matches!(function.kind, Kind::Malloc | Kind::New)
+                    || !detour::tail_calls(memory, function.symbol).iter().any(forwards)
+            });
+            let probed = self.add_family(memory, module, heap.functions);
+            if !probed.is_empty() {
+                self.allocator_code.extend(heap.code);
+                self.heap_functions.extend(probed.into_iter().chain(heap.internals).map(Symbol::range));
             }
-            self.heap_functions.extend(functions);
-        }
-        if is_libc {
-            add(self, &MAPPINGS);
-            add(self, &[("exit", Kind::Exit)]);
-        }
-        if is_loader {
-            add(self, &[("_dl_debug_state", Kind::Loader)]);
         }
     }
 
-    /// Returns the code of the functions that will be probed.
-    fn add_family(
-        &mut self,
-        memory: &impl Memory,
-        module: &Arc<Module>,
-        functions: Vec<(&str, Kind, crate::target::elf::Symbol)>,
-    ) -> Vec<Range<u64>> {
-        let (mut hooks, mut code) = (Vec::new(), Vec::<Range<u64>>::new());
-        for (name, kind, function) in functions {
-            let is_alias = code.iter().any(|other| other.start == function.address);
-            if is_alias || !module.code.contains(&function.address) {
+    /// Returns the functions that will be probed.
+    fn add_family(&mut self, memory: &impl Memory, module: &Arc<Module>, functions: Vec<Function>) -> Vec<Symbol> {
+        let (mut hooks, mut probed) = (Vec::new(), Vec::<Symbol>::new());
+        for Function { name, kind, symbol, nothrow } in functions {
+            let is_alias = probed.iter().any(|other| other.address == symbol.address);
+            if is_alias || !module.code.contains(&symbol.address) {
                 continue;
             }
-            match Detour::plan(memory, function) {
+            let only_forwards =
+                || detour::tail_calls(memory, symbol).iter().any(|&to| probed.iter().any(|other| other.address == to));
+            match Detour::plan(memory, symbol) {
                 Ok(detour) => {
-                    hooks.push(Hook { name: name.to_owned(), kind, route: Route::Jump(detour) });
-                    code.push(function.address..function.address.saturating_add(function.size));
+                    hooks.push(Hook { name, kind, route: Route::Jump(detour), nothrow });
+                    probed.push(symbol);
                 }
+                Err(_) if only_forwards() => {}
                 Err(reason) => {
-                    self.warnings.extend(declined(module, name, kind, reason));
+                    self.warnings.extend(declined(module, &name, kind, reason));
                     if ends_blocks(kind) {
                         return Vec::new();
                     }
@@ -113,7 +142,7 @@ impl Plan {
         if !hooks.is_empty() {
             self.families.push(Family { module: module.clone(), hooks });
         }
-        code
+        probed
     }
 
     fn add_python(&mut self, process: &Process, modules: &Modules, runtime: &Runtime, leftovers: &Leftovers) {
@@ -130,7 +159,12 @@ impl Plan {
         };
         let hook = |kind, slots: Vec<u64>| {
             let original = leftovers.original_pointer(process.read_u64(*slots.last()?).ok()?);
-            Some(Hook { name: "Python's allocator".into(), kind, route: Route::Pointer { slots, original } })
+            Some(Hook {
+                name: "Python's allocator".into(),
+                kind,
+                route: Route::Pointer { slots, original },
+                nothrow: 0,
+            })
         };
         let domain = |tables: &[u64], kinds: [Kind; 4]| {
             let slots = |index: u64| tables.iter().map(|table| table + 8 * index).collect();
@@ -164,6 +198,7 @@ pub(super) fn ends_blocks(kind: Kind) -> bool {
 pub(super) fn declined(module: &Module, name: &str, kind: Kind, reason: &str) -> Option<String> {
     let loss = match kind {
         Kind::Exit => "If the program exits, what its exit handlers free will not show as held",
+        Kind::Prctl | Kind::Syscall => "If the program installs a seccomp filter meanwhile, the probes will not notice",
         // The recorder then notices new libraries by their unknown addresses.
         Kind::Loader => return None,
         _ if ends_blocks(kind) => "That allocator is not recorded at all",

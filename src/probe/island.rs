@@ -23,6 +23,8 @@ pub struct Hook {
     pub name: String,
     pub kind: Kind,
     pub route: Route,
+    /// For `operator new`, its twin that returns null instead of throwing.
+    pub nothrow: u64,
 }
 
 /// One change to the target's own memory.
@@ -127,6 +129,9 @@ impl Island {
             return Err("its first instructions do not fit");
         }
         self.put(hook.kind.resume(), &code);
+        if hook.kind == Kind::New {
+            self.put_words(island::NOTHROW_NEW, &[hook.nothrow]);
+        }
         self.moves.extend(moves);
         self.patches.extend(patches);
         Ok(())

@@ -46,11 +46,13 @@ pub mod channel {
     pub const LOADER_EVENTS: u64 = 24;
     /// The last freed entry of the table, plus one.
     pub const FREED_LIST: u64 = 32;
-    pub const UNMAP_COUNT: u64 = 40;
+    pub const CHANGE_COUNT: u64 = 40;
     /// Samples that found no free mailbox.
     pub const MISSED: u64 = 48;
     pub const WAITED_NS: u64 = 56;
     pub const LONGEST_WAIT_NS: u64 = 64;
+    /// The program is installing a seccomp filter, which may forbid what the probes do.
+    pub const SANDBOXED: u64 = 72;
     /// Waits, counted by the highest bit of their nanoseconds.
     pub const WAIT_HISTOGRAM: u64 = 128;
 
@@ -61,8 +63,10 @@ pub mod channel {
     pub const MAILBOXES: u64 = PROCESSOR_DOORBELLS + 4 * PROCESSORS;
     pub const MAILBOX_COUNT: u64 = 256;
 
-    /// A byte for each 16 bytes of address, modulo its size: non-zero if a sampled block may start there.
+    /// A byte for each 256 bytes of address, modulo its size: non-zero if a sampled block may start there.
+    /// A finer one would take more of the cache than its fewer false alarms save.
     pub const FILTER: u64 = MAILBOXES + MAILBOX_COUNT * mailbox::SIZE;
+    pub const FILTER_SHIFT: u64 = 8;
     pub const FILTER_SIZE: u64 = 1 << 18;
 
     /// The sampled addresses. Each lies within `TABLE_WINDOW` entries after its hash.
@@ -76,11 +80,11 @@ pub mod channel {
     /// For each entry, the next on the list of freed ones. As an entry is freed once, the list cannot overflow.
     pub const LINKS: u64 = TABLE + TABLE_ENTRIES * 8;
 
-    /// A ring of address, length and number plus one, padded to 32 bytes.
-    pub const UNMAPS: u64 = LINKS + TABLE_ENTRIES * 4;
-    pub const UNMAP_SLOTS: u64 = 4096;
+    /// A ring of changes to the mappings: address, length, number plus one, and 1 for mapped or 0 for unmapped.
+    pub const CHANGES: u64 = LINKS + TABLE_ENTRIES * 4;
+    pub const CHANGE_SLOTS: u64 = 4096;
 
-    pub const SIZE: u64 = UNMAPS + UNMAP_SLOTS * 32;
+    pub const SIZE: u64 = CHANGES + CHANGE_SLOTS * 32;
 }
 
 /// One waiting thread's sample.
@@ -119,6 +123,8 @@ pub mod island {
     pub const FILTER: u64 = 24;
     /// The largest request that Python's allocator does not pass on to `malloc`.
     pub const PYTHON_LIMIT: u64 = 32;
+    /// The `operator new` that returns null instead of throwing.
+    pub const NOTHROW_NEW: u64 = 40;
     /// Address, length, original bytes and planted bytes of each change, so that anyone can undo it.
     pub const PATCHES: u64 = 64;
     pub const PATCH_COUNT: u64 = 32;

@@ -1,14 +1,15 @@
 //! Plants and removes the probes. After every single write the target is in a state that runs correctly.
 
+use super::allocators;
 use super::bootstrap::{self, Script, Step};
 use super::channel::{Channel, Switch};
-use super::entry_points::{self, Family, Plan};
-use super::island::{Commons, Island, Leftovers, Patch};
+use super::entry_points::{self, Plan};
+use super::island::{Commons, Hook, Island, Leftovers, Patch};
 use super::layout::{channel, island, state};
 use super::placement::{FreeSpace, is_within_reach};
 use crate::pyframes::Runtime;
 use crate::target::memory::words;
-use crate::target::modules::{Modules, Target};
+use crate::target::modules::{Module, Modules, Target};
 use crate::target::stop::{BadMoment, Thread, while_stopped};
 use crate::target::{Memory, Process};
 use anyhow::{Context, Result, bail};
@@ -58,18 +59,13 @@ impl Probes {
         Ok(probes)
     }
 
-    /// Brings the probes up to date with allocators that were loaded since. Does nothing if there are none.
+    /// Whether a library that was loaded since brings something to probe.
+    pub fn has_allocator(module: &Module) -> bool {
+        allocators::find(module, false).is_some()
+    }
+
+    /// Brings the probes up to date with what is loaded now.
     pub fn extend(&mut self, modules: &Modules, python: Option<&Runtime>) -> Result<()> {
-        let process = &self.target.process;
-        let plan = Plan::new(modules, python, &Leftovers::find(process, &process.mappings()?));
-        let is_known = |family: &Family| {
-            let same =
-                |known: &Family| known.module.id == family.module.id && known.hooks[0].kind == family.hooks[0].kind;
-            self.plan.families.iter().any(same)
-        };
-        if plan.families.iter().all(is_known) {
-            return Ok(());
-        }
         let (_, preparation, pause) = install(modules, python, false, |_, _| Ok(self.channel.clone()))?;
         self.note(preparation, pause);
         Ok(())
@@ -83,7 +79,8 @@ impl Probes {
         self.pauses.push(pause);
     }
 
-    /// Restores the target's code and pointers. Nothing is left to do in a target that is gone.
+    /// Restores the target's code and pointers. Nothing is left to do in a target that is gone, and one that
+    /// has just installed a seccomp filter might not survive a stop.
     pub fn remove(&mut self) -> Result<()> {
         let process = &self.target.process;
         let is_ours = matches!(self.channel.switch(process), Switch::Ours | Switch::Exited);
@@ -157,7 +154,7 @@ fn prepare(modules: &Modules, python: Option<&Runtime>, new_channel: bool) -> Re
     let leftovers = Leftovers::find(process, &mappings);
     let mut plan = Plan::new(modules, python, &leftovers);
     let Some(first) = plan.families.last() else {
-        bail!("no allocator that can be probed was found in it. {}", plan.warnings.join(" "));
+        bail!("it has no allocator that can be probed");
     };
     let mut space = FreeSpace::new(&mappings, process.heap_start());
     let mut steps = Vec::new();
@@ -179,25 +176,33 @@ fn prepare(modules: &Modules, python: Option<&Runtime>, new_channel: bool) -> Re
     for family in &plan.families {
         let near = family.module.code.start;
         let limit = if family.hooks[0].kind.is_python() { plan.python_limit } else { 0 };
-        let build = |address| Island::build(address, commons, &family.hooks, limit);
-        let old = leftovers.islands.iter().filter(|(address, _)| is_within_reach(*address, near));
-        let (island, is_new) =
-            match old.map(|(address, old)| (build(*address), old)).find(|(new, old)| new.bytes == **old) {
-                Some((island, _)) => (island, false),
-                None => (build(space.take(island::SIZE, near).context("its address space is full")?), true),
-            };
-        for (hook, reason) in &island.declined {
-            plan.warnings.extend(entry_points::declined(&family.module, &hook.name, hook.kind, reason));
-        }
-        if island.declined.iter().any(|(hook, _)| entry_points::ends_blocks(hook.kind)) {
+        let mut place = |hooks: Vec<Hook>| {
+            let build = |address| Island::build(address, commons, &hooks, limit);
+            let old = leftovers.islands.iter().filter(|(address, _)| is_within_reach(*address, near));
+            let reused = old.map(|(address, old)| (build(*address), old)).find(|(new, old)| new.bytes == **old);
+            reused.map(|(island, _)| (island, false)).or_else(|| Some((build(space.take(island::SIZE, near)?), true)))
+        };
+        let placed: Vec<_> = family
+            .by_island()
+            .into_iter()
+            .map(&mut place)
+            .collect::<Option<_>>()
+            .context("its address space is full")?;
+        let declined = || placed.iter().flat_map(|(island, _)| &island.declined);
+        plan.warnings.extend(
+            declined().filter_map(|(hook, why)| entry_points::declined(&family.module, &hook.name, hook.kind, why)),
+        );
+        if declined().any(|(hook, _)| entry_points::ends_blocks(hook.kind)) {
             continue;
         }
-        if is_new {
-            let (flags, offset) = (MAP_PRIVATE | MAP_FIXED_NOREPLACE, channel::SIZE + content.len() as u64);
-            steps.push(Step::map(island.address, island::SIZE, PROT_READ | PROT_EXEC, flags, offset));
-            content.extend(&island.bytes);
+        for (island, is_new) in placed {
+            if is_new {
+                let (flags, offset) = (MAP_PRIVATE | MAP_FIXED_NOREPLACE, channel::SIZE + content.len() as u64);
+                steps.push(Step::map(island.address, island::SIZE, PROT_READ | PROT_EXEC, flags, offset));
+                content.extend(&island.bytes);
+            }
+            islands.push(island);
         }
-        islands.push(island);
     }
     let padding = bootstrap::find_padding(modules).context("its code has no padding to start from")?;
     Ok(Preparation {

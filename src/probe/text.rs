@@ -22,7 +22,8 @@ std::arch::global_asm!(
     EXITED = const channel::EXITED,
     LOADER_EVENTS = const channel::LOADER_EVENTS,
     FREED_LIST = const channel::FREED_LIST,
-    UNMAP_COUNT = const channel::UNMAP_COUNT,
+    CHANGE_COUNT = const channel::CHANGE_COUNT,
+    SANDBOXED = const channel::SANDBOXED,
     MISSED = const channel::MISSED,
     WAITED_NS = const channel::WAITED_NS,
     LONGEST_WAIT_NS = const channel::LONGEST_WAIT_NS,
@@ -31,6 +32,7 @@ std::arch::global_asm!(
     PROCESSORS = const channel::PROCESSORS,
     MAILBOXES = const channel::MAILBOXES,
     MAILBOX_COUNT = const channel::MAILBOX_COUNT,
+    FILTER_SHIFT = const channel::FILTER_SHIFT,
     FILTER_SIZE = const channel::FILTER_SIZE,
     TABLE = const channel::TABLE,
     TABLE_BITS = const channel::TABLE_BITS,
@@ -38,8 +40,8 @@ std::arch::global_asm!(
     TABLE_HASH = const channel::TABLE_HASH,
     FREED = const channel::FREED,
     LINKS = const channel::LINKS,
-    UNMAPS = const channel::UNMAPS,
-    UNMAP_SLOTS = const channel::UNMAP_SLOTS,
+    CHANGES = const channel::CHANGES,
+    CHANGE_SLOTS = const channel::CHANGE_SLOTS,
     PROBE = const mailbox::PROBE,
     COUNTDOWN_ADDRESS = const mailbox::COUNTDOWN_ADDRESS,
     ADDRESS = const mailbox::ADDRESS,
@@ -62,6 +64,7 @@ std::arch::global_asm!(
     ISLAND_ROWS = const island::ROWS,
     ISLAND_FILTER = const island::FILTER,
     PYTHON_LIMIT = const island::PYTHON_LIMIT,
+    NOTHROW_NEW = const island::NOTHROW_NEW,
     INDEX = const island::INDEX,
     RESUME_SIZE = const island::RESUME_SIZE,
     ISLAND_SIZE = const island::SIZE,
@@ -72,6 +75,9 @@ std::arch::global_asm!(
     SYS_MEMFD_CREATE = const libc::SYS_memfd_create,
     SYS_CLOSE = const libc::SYS_close,
     SYS_RT_SIGPROCMASK = const libc::SYS_rt_sigprocmask,
+    SYS_SECCOMP = const libc::SYS_seccomp,
+    SYS_PRCTL = const libc::SYS_prctl,
+    PR_SET_SECCOMP = const libc::PR_SET_SECCOMP,
     CLOCK_MONOTONIC = const libc::CLOCK_MONOTONIC,
     FUTEX_WAKE = const libc::FUTEX_WAKE,
     FUTEX_WAIT_BITSET = const libc::FUTEX_WAIT_BITSET,
@@ -103,11 +109,14 @@ pub enum Kind {
     Valloc,
     Pvalloc,
     Free,
+    New,
     Mmap,
     Munmap,
     Mremap,
     Loader,
     Exit,
+    Prctl,
+    Syscall,
     Arena,
     MemMalloc,
     MemCalloc,
@@ -120,7 +129,7 @@ pub enum Kind {
 }
 
 /// Each kind with its name in the text's index.
-const KINDS: [(Kind, &str); 23] = [
+const KINDS: [(Kind, &str); 26] = [
     (Kind::Malloc, "malloc"),
     (Kind::Calloc, "calloc"),
     (Kind::Realloc, "realloc"),
@@ -130,11 +139,14 @@ const KINDS: [(Kind, &str); 23] = [
     (Kind::Valloc, "valloc"),
     (Kind::Pvalloc, "pvalloc"),
     (Kind::Free, "free"),
+    (Kind::New, "new"),
     (Kind::Mmap, "mmap"),
     (Kind::Munmap, "munmap"),
     (Kind::Mremap, "mremap"),
     (Kind::Loader, "loader"),
     (Kind::Exit, "exit"),
+    (Kind::Prctl, "prctl"),
+    (Kind::Syscall, "syscall"),
     (Kind::Arena, "arena"),
     (Kind::MemMalloc, "mem_malloc"),
     (Kind::MemCalloc, "mem_calloc"),
@@ -170,7 +182,11 @@ impl Kind {
 
     /// What reports call the allocator behind this probe.
     pub fn allocator_name(self) -> &'static str {
-        if self.is_python() { "pymalloc" } else { KINDS[self as usize].1 }
+        match self {
+            Self::New => "operator new",
+            _ if self.is_python() => "pymalloc",
+            _ => KINDS[self as usize].1,
+        }
     }
 
     pub fn is_python(self) -> bool {

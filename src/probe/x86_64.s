@@ -31,7 +31,7 @@
 // Sets the zero flag unless a sampled block may start at the address.
 .macro FILTER address32
     mov eax, \address32
-    shr eax, 4
+    shr eax, {FILTER_SHIFT}
     and eax, {FILTER_SIZE} - 1
     add rax, [rip + filter]
     cmp byte ptr [rax], 0
@@ -177,11 +177,13 @@ rows:
 filter:
 .org memattach_probe_text + {PYTHON_LIMIT}
 python_limit:
+.org memattach_probe_text + {NOTHROW_NEW}
+nothrow_new:
 .org memattach_probe_text + {INDEX}
 .irp name, malloc, calloc, realloc, memalign, aligned_alloc, posix_memalign, valloc, pvalloc, free
     ROUTE \name
 .endr
-.irp name, mmap, munmap, mremap, loader, exit, arena
+.irp name, new, mmap, munmap, mremap, loader, exit, prctl, syscall, arena
     ROUTE \name
 .endr
 .irp name, mem_malloc, mem_calloc, mem_realloc, mem_free, object_malloc, object_calloc, object_realloc, object_free
@@ -240,18 +242,44 @@ python_limit:
 1:  CLOSE_FRAME posix_memalign, r11
     RESUME posix_memalign
 
+// No exception may cross our frame, so a sampled call goes to the twin that cannot throw.
+    ENTRY new
+    mov r11, rdi
+    shr r11, 47
+    jnz new_resume              // bound to fail, and the twin may call back
+    mov r11, rdi
+    call heap_countdown
+    sub [rax], rdi
+    jb 1f
+    RESUME new
+1:  OPEN_FRAME rdi
+    mov [rbp - COUNTDOWN], rax
+    call [rip + nothrow_new]
+    mov r11, rax
+    lea rcx, [rip + new_resume]
+    call report
+    mov rdi, [rbp - FIRST]
+    mov rsi, [rbp - SECOND]
+    leave
+    test rax, rax
+    jz new_resume
+    ret
+
     ENTRY mmap
     test ecx, {MAP_FIXED}
     jz 1f
     call note_unmap             // whatever was there is replaced
-1:  mov eax, ecx
+1:  OPEN_FRAME rsi
+    mov eax, ecx
     and eax, {MAP_ANONYMOUS} | {MAP_STACK}
     cmp eax, {MAP_ANONYMOUS}
     jne 2f
-    mov r11, [rsp]
     call check_for_allocator
-    jb mmap_resume
-2:  ALLOCATE mmap, rsi, count_mapping
+    jb 3f
+2:  call count_mapping
+3:  call mmap_resume
+    call note_result
+    CLOSE_FRAME mmap
     RESUME mmap
 
     ENTRY munmap
@@ -259,20 +287,20 @@ python_limit:
     RESUME munmap
 
     ENTRY mremap
-    mov r11, [rsp]
-    call check_for_allocator
-    jb mremap_resume
     OPEN_FRAME rdx
+    call check_for_allocator
+    jb 1f
     call count_mapping
-    call mremap_resume
+1:  call mremap_resume
     cmp rax, -1
-    je 1f
+    je 2f
     push rax
     mov rdi, [rbp - FIRST]
     mov rsi, [rbp - SECOND]
     call note_unmap
     pop rax
-1:  CLOSE_FRAME mremap
+    call note_result
+2:  CLOSE_FRAME mremap
     RESUME mremap
 
     PYTHON mem
@@ -306,16 +334,36 @@ python_limit:
 1:  pop rax
     RESUME loader
 
+.macro SWITCH_OFF name, reason
+    mov r11, [rip + state]
+    cmp qword ptr [r11 + {SWITCH}], 0
+    je \name\()_resume
+    mov rax, [rip + channel]
+    mov qword ptr [rax + \reason], 1
+    mov qword ptr [r11 + {SWITCH}], 0
+    RESUME \name
+.endm
+
 // What exit handlers free was still held when the program ended.
     ENTRY exit
-    xor eax, eax
-    mov r11, [rip + state]
-    cmp [r11 + {SWITCH}], rax
-    je exit_resume
-    mov r10, [rip + channel]
-    mov qword ptr [r10 + {EXITED}], 1
-    mov [r11 + {SWITCH}], rax
-    RESUME exit
+    SWITCH_OFF exit, {EXITED}
+
+// A new seccomp filter might kill for the calls that `report` makes.
+    ENTRY prctl
+    cmp edi, {PR_SET_SECCOMP}
+    jne prctl_resume
+    SWITCH_OFF prctl, {SANDBOXED}
+
+    ENTRY syscall
+    cmp edi, {SYS_PRCTL}
+    jne 1f
+    cmp esi, {PR_SET_SECCOMP}
+    je 2f
+1:  cmp edi, {SYS_SECCOMP}
+    jne syscall_resume
+    cmp esi, 1                  // the operations above only ask
+    ja syscall_resume
+2:  SWITCH_OFF syscall, {SANDBOXED}
 
 // rax = the countdown for a heap block of r11 bytes.
 heap_countdown:
@@ -352,8 +400,9 @@ charge:
     mov [rbp - COUNTDOWN], rax
 1:  ret
 
-// Sets the carry flag if the mapping asked for from return address r11 is an allocator's own.
+// Sets the carry flag if the frame's mapping is an allocator's own.
 check_for_allocator:
+    mov r11, [rbp + 8]
     push rcx
     ROW
     mov rcx, fs:[0]
@@ -433,22 +482,43 @@ retire:
     pop rax
     ret
 
-// Queues the end of the rsi bytes mapped at rdi.
+// Queues the frame's new mapping at rax, unless the call failed. Changes only r11.
+note_result:
+    cmp rax, -1
+    je 1f
+.irp register, rax, rdi, rsi
+    push \register
+.endr
+    mov rdi, rax
+    mov rsi, [rbp - REQUESTED]
+    mov r11d, 1
+    call note_change
+.irp register, rsi, rdi, rax
+    pop \register
+.endr
+1:  ret
+
+// Queues the end of the rsi bytes mapped at rdi, or with r11 = 1 their beginning.
 note_unmap:
+    xor r11d, r11d
+note_change:
     call check_listening
     jz 1f
-    mov r11, [rip + channel]
+    push rcx
+    mov rcx, [rip + channel]
     mov eax, 1
-    lock xadd [r11 + {UNMAP_COUNT}], rax
+    lock xadd [rcx + {CHANGE_COUNT}], rax
     push rax
-    and eax, {UNMAP_SLOTS} - 1
+    and eax, {CHANGE_SLOTS} - 1
     shl eax, 5
-    add r11, rax
+    add rcx, rax
     pop rax
-    mov [r11 + {UNMAPS}], rdi
-    mov [r11 + {UNMAPS} + 8], rsi
+    mov [rcx + {CHANGES}], rdi
+    mov [rcx + {CHANGES} + 8], rsi
+    mov [rcx + {CHANGES} + 24], r11
     inc rax
-    mov [r11 + {UNMAPS} + 16], rax
+    mov [rcx + {CHANGES} + 16], rax
+    pop rcx
 1:  ret
 
 // rax = the monotonic clock in nanoseconds; the 16 bytes above the return address get its two parts.

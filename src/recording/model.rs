@@ -17,6 +17,16 @@ pub enum FrameKind {
     Allocator,
     /// Stands for frames that are not known.
     Missing,
+    /// These end a stack whose bytes are estimated from page faults: in memory that was mapped before the recording,
+    FirstTouch,
+    /// or since.
+    PageFault,
+}
+
+impl FrameKind {
+    pub fn ends_a_stack(self) -> bool {
+        matches!(self, Self::Allocator | Self::FirstTouch | Self::PageFault)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -167,11 +177,13 @@ pub enum Ending {
     Interrupted,
     /// It began an orderly exit. Nothing freed during that counts.
     Exiting,
-    /// It was killed, or ended without calling `exit`.
+    /// It was killed, or ended in a way that we were not told of.
     Vanished,
     /// It called `exec`.
     Replaced,
     TakenOver,
+    /// It installed a seccomp filter.
+    Sandboxed,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -65,23 +65,24 @@ fn describe(analysis: &Analysis, index: usize, process: &Process) -> Value {
     };
     let identity = &process.identity;
     json!({
-        "pid": identity.pid,
-        "command": identity.command,
-        "python": identity.python.as_ref().map(|(version, _)| version),
-        "seconds": process.progress.elapsed_ms as f64 / 1000.0,
-        "ended": process.ending.map(|ending| match ending {
-            Ending::TimeUp => "duration",
-            Ending::Interrupted => "interrupt",
-            Ending::Exiting => "exit",
-            Ending::Vanished => "death",
-            Ending::Replaced => "exec",
-            Ending::TakenOver => "takeover",
-        }),
-        "rss": {"start": process.progress.rss_start, "peak": process.rss_peak(), "end": process.progress.rss_end},
-        "live": view(Selection::LIVE),
-        "peak": view(Selection::PEAK),
-        "allocated": view(Selection::ALLOCATED),
-    })
+            "pid": identity.pid,
+            "command": identity.command,
+            "python": identity.python.as_ref().map(|(version, _)| version),
+            "seconds": process.progress.elapsed_ms as f64 / 1000.0,
+            "ended": process.ending.map(|ending| match ending {
+                Ending::TimeUp => "duration",
+                Ending::Interrupted => "interrupt",
+                Ending::Exiting => "exit",
+                Ending::Vanished => "death",
+                Ending::Replaced => "exec",
+                Ending::TakenOver => "takeover",
+    Ending::Sandboxed => "seccomp",
+            }),
+            "rss": {"start": process.progress.rss_start, "peak": process.rss_peak(), "end": process.progress.rss_end},
+            "live": view(Selection::LIVE),
+            "peak": view(Selection::PEAK),
+            "allocated": view(Selection::ALLOCATED),
+        })
 }
 
 fn site(analysis: &Analysis, site: &Site) -> Value {
@@ -98,6 +99,7 @@ fn finding(analysis: &Analysis, finding: &Finding) -> Value {
         "bytes": finding.amount.bytes as u64,
         "error": finding.amount.error() as u64,
         "site": site(analysis, own),
+        "from_page_faults": finding.is_from_faults.then_some(true),
         "calls": own.calls(analysis, &finding.kind.evidence()),
         "message": finding.message,
         "advice": finding.advice,

@@ -8,10 +8,11 @@ use std::fs::File;
 use std::ops::Range;
 
 type Header = FileHeader64<Le>;
+pub type Segment = ProgramHeader64<Le>;
 
 pub struct Elf {
     bytes: Box<dyn AsRef<[u8]> + Send + Sync>,
-    segments: Vec<ProgramHeader64<Le>>,
+    segments: Vec<Segment>,
     dynamic: Option<DynamicSymbols>,
 }
 
@@ -28,6 +29,12 @@ struct DynamicSymbols {
 pub struct Symbol {
     pub address: u64,
     pub size: u64,
+}
+
+impl Symbol {
+    pub fn range(self) -> Range<u64> {
+        self.address..self.address.saturating_add(self.size)
+    }
 }
 
 impl Elf {
@@ -52,11 +59,11 @@ impl Elf {
         ElfFile64::parse(self.bytes()).ok()
     }
 
-    fn loaded(&self) -> impl Iterator<Item = &ProgramHeader64<Le>> {
+    fn loaded(&self) -> impl Iterator<Item = &Segment> {
         self.segments.iter().filter(|segment| segment.p_type(Le) == elf::PT_LOAD)
     }
 
-    fn code_segments(&self) -> impl Iterator<Item = &ProgramHeader64<Le>> {
+    fn code_segments(&self) -> impl Iterator<Item = &Segment> {
         self.loaded().filter(|segment| segment.p_flags(Le).contains(elf::PF_X))
     }
 
@@ -136,6 +143,11 @@ impl Elf {
         table().unwrap_or_default()
     }
 
+    pub fn imports(&self, name: &str) -> bool {
+        let table = self.exported();
+        table.symbols.iter().any(|symbol| symbol.is_undefined(Le) && table.name(symbol) == name.as_bytes())
+    }
+
     /// Looks a name up by its hash, which touches only a few pages of a large library.
     pub fn export(&self, name: &str) -> Option<Symbol> {
         let mut table = self.exported();
@@ -153,7 +165,7 @@ impl Elf {
     }
 }
 
-pub fn program_headers(bytes: &[u8]) -> Option<Vec<ProgramHeader64<Le>>> {
+pub fn program_headers(bytes: &[u8]) -> Option<Vec<Segment>> {
     Some(Header::parse(bytes).ok()?.program_headers(Le, bytes).ok()?.to_vec())
 }
 
@@ -167,6 +179,10 @@ impl<'a> SymbolTable<'a> {
     pub fn name(&self, symbol: &Sym64<Le>) -> &'a [u8] {
         let rest = self.names.get(symbol.st_name(Le) as usize..).unwrap_or_default();
         std::ffi::CStr::from_bytes_until_nul(rest).map_or(&[], |name| name.to_bytes())
+    }
+
+    pub fn name_starts_with(&self, symbol: &Sym64<Le>, prefix: &str) -> bool {
+        self.names.get(symbol.st_name(Le) as usize..).is_some_and(|name| name.starts_with(prefix.as_bytes()))
     }
 
     pub fn find(&self, name: &str) -> Option<Symbol> {

@@ -3,8 +3,10 @@
 use super::elf::{self, Elf, Symbol};
 use super::files::Files;
 use super::maps::Mapping;
+use super::memory::words;
 use super::{Memory, PAGE, Process};
 use object::LittleEndian as Le;
+use object::elf::{DT_GNU_HASH, DT_HASH, DT_STRSZ, DT_STRTAB, DT_SYMTAB, PT_DYNAMIC, PT_GNU_EH_FRAME, PT_LOAD};
 use object::read::elf::ProgramHeader;
 use rustc_hash::FxHashMap;
 use std::fs::File;
@@ -13,7 +15,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 /// Bounds the copy of a library that can only be read from the target's memory.
-const LARGEST_IMAGE: u64 = 1 << 30;
+const LARGEST_IMAGE: u64 = 4 << 30;
 
 /// A process together with the way to its files.
 pub struct Target {
@@ -83,21 +85,48 @@ impl Module {
             .or_else(|| matching(File::open(process.path("exe"))).filter(|_| !loaded.is_empty()))
     }
 
-    /// Rebuilds the file's loaded part. That gives unwind tables and exported names, but no local symbols.
+    /// Rebuilds a deleted file's exported names and unwind tables. Reading the rest would make it all resident.
     fn copy_from_memory(&self) -> Option<Elf> {
         let process = &self.target.process;
         if self.first_code.is_named("[vdso]") {
             return Elf::parse(process.read_vec(self.base, (self.code.end - self.base) as usize).ok()?, 0);
         }
-        let mut segments = elf::program_headers(&process.read_vec(self.base, PAGE as usize).ok()?)?;
-        segments.retain(|segment| segment.p_type(Le) == object::elf::PT_LOAD);
-        let bias = self.base.wrapping_sub(segments.first()?.p_vaddr(Le));
-        let end_of = |(start, length): (u64, u64)| start.saturating_add(length);
-        let size = segments.iter().map(|segment| end_of(segment.file_range(Le))).max()?;
+        let headers = elf::program_headers(&process.read_vec(self.base, PAGE as usize).ok()?)?;
+        let of_type = |kind| headers.iter().filter(move |header| header.p_type(Le) == kind);
+        let bias = self.base.wrapping_sub(of_type(PT_LOAD).next()?.p_vaddr(Le));
+        let size = of_type(PT_LOAD).map(|segment| segment.p_offset(Le).saturating_add(segment.p_filesz(Le))).max()?;
+        // Pages that are never written cost nothing.
         let mut bytes = vec![0; Some(size).filter(|&size| size <= LARGEST_IMAGE)? as usize];
-        for segment in &segments {
-            let part = &mut bytes[segment.p_offset(Le) as usize..end_of(segment.file_range(Le)) as usize];
-            process.read_some(bias.wrapping_add(segment.p_vaddr(Le)), part);
+        let mut copy = |address: u64, length: u64| {
+            let within = |segment: &&elf::Segment| address.wrapping_sub(segment.p_vaddr(Le)) < segment.p_filesz(Le);
+            let Some(segment) = of_type(PT_LOAD).find(within) else { return Vec::new() };
+            let skipped = address.wrapping_sub(segment.p_vaddr(Le));
+            let part = &mut bytes[(segment.p_offset(Le) + skipped) as usize..]
+                [..length.min(segment.p_filesz(Le) - skipped) as usize];
+            process.read_some(bias.wrapping_add(address), part);
+            part[..part.len().min(PAGE as usize)].to_vec()
+        };
+        copy(self.base.wrapping_sub(bias), PAGE);
+        if let Some(dynamic) = of_type(PT_DYNAMIC).next() {
+            let entries: Vec<u64> = words(&copy(dynamic.p_vaddr(Le), dynamic.p_filesz(Le))).collect();
+            let value = |tag: object::elf::DynamicTag| {
+                entries.chunks_exact(2).find(|entry| entry[0] == tag.0 as u64).map(|entry| entry[1])
+            };
+            // glibc has added the bias to these; musl has not.
+            let linked = |address: u64| address.checked_sub(bias).unwrap_or(address);
+            let names = value(DT_STRSZ).unwrap_or(0);
+            // No table has a length of its own, but none is much longer than the names.
+            for table in [DT_STRTAB, DT_SYMTAB, DT_GNU_HASH, DT_HASH].into_iter().filter_map(value) {
+                copy(linked(table), names.saturating_mul(3).saturating_add(PAGE));
+            }
+        }
+        if let Some(index) = of_type(PT_GNU_EH_FRAME).next() {
+            // Its second word leads to `.eh_frame`, whose entries average well below 16 times the index's.
+            let distance = i32::from_le_bytes(*copy(index.p_vaddr(Le), index.p_filesz(Le)).get(4..)?.first_chunk()?);
+            copy(
+                index.p_vaddr(Le).wrapping_add(4).wrapping_add_signed(distance.into()),
+                index.p_filesz(Le).saturating_mul(16).saturating_add(PAGE),
+            );
         }
         Elf::parse(bytes, bias)
     }
@@ -167,6 +196,19 @@ impl Modules {
 
     pub fn iter(&self) -> impl Iterator<Item = &Arc<Module>> {
         self.list.iter()
+    }
+
+    /// Whether glibc's loader is in the middle of adding or removing libraries.
+    pub fn loader_is_busy(&self) -> bool {
+        const R_STATE: u64 = 24;
+        let loader = self
+            .target
+            .process
+            .auxiliary(libc::AT_BASE)
+            .and_then(|base| self.iter().find(|module| module.base == base));
+        let state =
+            loader.and_then(|loader| self.target.process.read_field(loader.export("_r_debug")?.address, R_STATE).ok());
+        state.is_some_and(|state| state as u32 != 0)
     }
 
     pub fn executable(&self) -> Option<&Arc<Module>> {

@@ -4,37 +4,38 @@ use super::process::Status;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-const CAP_SYS_PTRACE: u32 = 19;
+pub const CAP_SYS_PTRACE: u32 = 19;
+pub const CAP_SYS_ADMIN: u32 = 21;
+
+pub const CONTAINER_FIX: &str = "In Docker, use `docker exec --privileged`, or start the container with `--cap-add SYS_PTRACE`. \
+    In Kubernetes, use `kubectl debug -it POD --profile=general --target=CONTAINER --image=IMAGE`.";
 
 pub fn yama_scope() -> Option<u32> {
     fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").ok()?.trim().parse().ok()
 }
 
-pub fn may_trace_anyone() -> bool {
+pub fn holds(capability: u32) -> bool {
     let capabilities = Status::read("/proc/self").map(|status| u64::from_str_radix(status.get("CapEff"), 16));
-    matches!(capabilities, Ok(Ok(bits)) if bits >> CAP_SYS_PTRACE & 1 == 1)
+    matches!(capabilities, Ok(Ok(bits)) if bits >> capability & 1 == 1)
 }
 
-/// The likeliest cause of a denied attach to `pid`, and its fix.
+/// The likeliest cause of a denied attach to `pid`, and its fix. 0 stands for any process of ours.
 pub fn remedy(pid: i32) -> String {
     let us = nix::unistd::geteuid().as_raw();
     let owners = Status::read(format!("/proc/{pid}")).map(|status| status.numbers("Uid")).unwrap_or_default();
     // The kernel gives the files of a process that may not be dumped to root.
     let undumpable = fs::metadata(format!("/proc/{pid}/mem")).is_ok_and(|file| file.uid() != us);
-    let sudo = format!("sudo memattach {pid}");
+    let sudo = if pid == 0 { "sudo memattach PID".into() } else { format!("sudo memattach {pid}") };
     match (yama_scope(), owners.iter().find(|&&owner| owner != us)) {
         (Some(3), _) => "kernel.yama.ptrace_scope is 3, which forbids every attach until the machine restarts. \
                          Lower it in /etc/sysctl.d and restart."
             .into(),
-        _ if may_trace_anyone() => {
+        _ if holds(CAP_SYS_PTRACE) => {
             "You hold CAP_SYS_PTRACE, so a security module (AppArmor, SELinux), a seccomp filter \
                                     or a user namespace is in the way. Run memattach on the host, as root."
                 .into()
         }
-        _ if us == 0 => "This root user lacks CAP_SYS_PTRACE, as is usual in a container. Docker: \
-                         `docker exec --privileged`, or start it with `--cap-add SYS_PTRACE`. Kubernetes: \
-                         `kubectl debug -it POD --profile=general --target=CONTAINER --image=IMAGE`."
-            .into(),
+        _ if us == 0 => format!("This root user lacks CAP_SYS_PTRACE, as is usual in a container. {CONTAINER_FIX}"),
         (_, Some(owner)) => format!("It belongs to another user (uid {owner}). Run `{sudo}`."),
         _ if undumpable => {
             format!("It is marked non-dumpable (it changed user, or called prctl(PR_SET_DUMPABLE, 0)). Run `{sudo}`.")

@@ -134,8 +134,7 @@ impl Process {
     }
 
     pub fn command(&self) -> Vec<String> {
-        let line = fs::read(self.path("cmdline")).unwrap_or_default();
-        String::from_utf8_lossy(&line).trim_end_matches('\0').split('\0').map(str::to_owned).collect()
+        command_line(&fs::read(self.path("cmdline")).unwrap_or_default())
     }
 
     /// An entry of the auxiliary vector, such as `AT_ENTRY`.
@@ -144,12 +143,29 @@ impl Process {
         entries.chunks_exact(2).find(|entry| entry[0] == key).map(|entry| entry[1])
     }
 
-    /// A numeric field of `stat`, counted as proc(5) does.
     fn statistic(&self, number: usize) -> Option<u64> {
-        let text = fs::read(self.path("stat")).ok()?;
-        // The second field is the name, which may hold anything.
-        let after_name = text.rsplit(|&byte| byte == b')').next()?;
-        std::str::from_utf8(after_name).ok()?.split_whitespace().nth(number - 3)?.parse().ok()
+        stat_field(self.path("stat"), number)?.parse().ok()
+    }
+
+    fn thread_field(&self, tid: i32, number: usize) -> Option<String> {
+        stat_field(format!("/proc/{}/task/{tid}/stat", self.pid).into(), number)
+    }
+
+    pub fn thread_faults(&self, tid: i32) -> Option<u64> {
+        self.thread_field(tid, 10)?.parse().ok()
+    }
+
+    pub fn is_running(&self, tid: i32) -> bool {
+        self.thread_field(tid, 3).is_some_and(|state| state == "R")
+    }
+
+    /// The number by which a thread knows itself, which differs from ours inside a PID namespace.
+    pub fn own_tid(&self, tid: i32) -> Option<u32> {
+        self.thread_status(tid).ok()?.numbers("NSpid").last().copied()
+    }
+
+    pub fn virtual_size(&self) -> u64 {
+        self.statistic(23).unwrap_or(0)
     }
 
     pub fn started(&self) -> SystemTime {
@@ -178,6 +194,12 @@ impl Process {
         (pages > 0).then_some(pages * PAGE)
     }
 
+    /// False once the address space that we opened is gone, by death or by `exec`.
+    pub fn has_memory(&self) -> bool {
+        // Nothing is mapped there, which is an error only for as long as there is an address space to ask.
+        !matches!(self.memory.read_at(&mut [0], 0), Ok(0))
+    }
+
     /// Writes as a debugger does, into code as well.
     pub fn write(&self, at: u64, bytes: &[u8]) -> io::Result<()> {
         self.memory.write_all_at(bytes, at)
@@ -189,6 +211,18 @@ impl Memory for Process {
     fn read_some(&self, at: u64, into: &mut [u8]) -> usize {
         self.memory.read_at(into, at).unwrap_or(0)
     }
+}
+
+pub fn command_line(bytes: &[u8]) -> Vec<String> {
+    String::from_utf8_lossy(bytes).trim_end_matches('\0').split('\0').map(str::to_owned).collect()
+}
+
+/// A field of a `stat` file from the third on, counted as proc(5) does.
+fn stat_field(path: PathBuf, number: usize) -> Option<String> {
+    let text = fs::read(path).ok()?;
+    // The second field is the name, which may hold anything.
+    let after_name = text.rsplit(|&byte| byte == b')').next()?;
+    Some(std::str::from_utf8(after_name).ok()?.split_whitespace().nth(number - 3)?.to_owned())
 }
 
 /// Names the debugger that holds a thread, if one does.

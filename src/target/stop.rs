@@ -16,7 +16,9 @@ const GATHERING: Duration = Duration::from_millis(40);
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// The kernel's own result for "run this call again, unless a signal handler runs first".
-pub const ERESTARTNOHAND: i64 = -514;
+const ERESTARTNOHAND: i64 = -514;
+/// And for "go on with this timed wait through `restart_syscall`".
+pub const ERESTART_RESTARTBLOCK: i64 = -516;
 
 /// Calls that a mere stop makes fail with `EINTR`, and that have had no effect when they do.
 const SPURIOUSLY_INTERRUPTED: [i64; 22] = {
@@ -71,10 +73,20 @@ impl Thread {
         self.registers.orig_rax as i64 >= 0
     }
 
+    /// Whether the stop cut a system call short.
+    pub fn was_sleeping(&self) -> bool {
+        self.is_in_system_call() && (ERESTART_RESTARTBLOCK..=-512).contains(&(self.registers.rax as i64))
+    }
+
+    /// Has the interrupted system call made again, with its whole timeout.
+    pub fn repeat_call(&mut self) -> Result<()> {
+        self.set_registers(Registers { rax: ERESTARTNOHAND as u64, ..self.registers })
+    }
+
     fn hide_interruption(&mut self) -> Result<()> {
         let interrupted = self.registers.rax as i64 == -i64::from(libc::EINTR);
         if interrupted && SPURIOUSLY_INTERRUPTED.contains(&(self.registers.orig_rax as i64)) {
-            self.set_registers(Registers { rax: ERESTARTNOHAND as u64, ..self.registers })?;
+            self.repeat_call()?;
         }
         Ok(())
     }
@@ -90,6 +102,24 @@ impl Drop for Thread {
 /// Starts over for as long as `work` fails with [`BadMoment`].
 pub fn while_stopped<T: Send>(
     process: &Process,
+    work: impl FnMut(&mut [Thread]) -> Result<T> + Send,
+) -> Result<(T, Duration)> {
+    hold(process, &|| process.threads(), work)
+}
+
+pub fn while_one_is_stopped<T: Send>(
+    process: &Process,
+    tid: i32,
+    mut work: impl FnMut(&mut Thread) -> Result<T> + Send,
+) -> Result<T> {
+    hold(process, &|| vec![tid], |threads| work(&mut threads[0])).map(|(value, _)| value)
+}
+
+type ThreadList<'a> = &'a (dyn Fn() -> Vec<i32> + Sync);
+
+fn hold<T: Send>(
+    process: &Process,
+    list: ThreadList,
     mut work: impl FnMut(&mut [Thread]) -> Result<T> + Send,
 ) -> Result<(T, Duration)> {
     let began = Instant::now();
@@ -99,7 +129,7 @@ pub fn while_stopped<T: Send>(
         let once = || {
             sys::prefer_prompt_scheduling();
             let held = Instant::now();
-            let result = gather(process).and_then(|mut threads| work(&mut threads));
+            let result = gather(process, list).and_then(|mut threads| work(&mut threads));
             longest = longest.max(held.elapsed());
             result
         };
@@ -114,14 +144,15 @@ pub fn while_stopped<T: Send>(
     unreachable!("the attempts do not run out")
 }
 
-fn gather(process: &Process) -> Result<Vec<Thread>> {
+/// Never returns none.
+fn gather(process: &Process, list: ThreadList) -> Result<Vec<Thread>> {
     let deadline = Instant::now() + GATHERING;
     let mut seen = FxHashSet::default();
     let mut stopped = Vec::new();
     loop {
         // Seizing stops nobody, so do all of it before the first interrupt.
         let mut awaited = Vec::new();
-        for tid in process.threads().into_iter().filter(|&tid| seen.insert(tid)) {
+        for tid in list().into_iter().filter(|&tid| seen.insert(tid)) {
             awaited.extend(seize(process, tid)?);
         }
         if awaited.is_empty() {

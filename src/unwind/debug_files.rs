@@ -43,6 +43,11 @@ pub fn separate(files: &Files, elf: &Elf, path: &Path) -> Option<Elf> {
     through_id().or_else(through_link)
 }
 
+pub fn has_debug_file(files: &Files, elf: &Elf, path: &Path) -> bool {
+    separate(files, elf, path).is_some()
+        || elf.sections().is_some_and(|file| file.section_by_name(".gnu_debugdata").is_some())
+}
+
 /// The file into which `dwz` moved what several debug files share.
 pub fn supplementary(files: &Files, debug: &Elf) -> Option<Elf> {
     let (name, id) = debug.sections()?.gnu_debugaltlink().ok()??;

@@ -8,6 +8,7 @@ mod symbols;
 mod tables;
 mod walk;
 
+pub use debug_files::has_debug_file;
 pub use registers::Registers;
 pub use symbols::{Place, Symbolizer};
 pub use tables::Tables;

@@ -8,6 +8,8 @@ const COUNT: usize = 17;
 pub struct Registers {
     values: [u64; COUNT],
     known: u32,
+    /// The program counter is that of an instruction yet to finish, not a return address.
+    pub interrupted: bool,
 }
 
 impl Registers {
@@ -21,6 +23,21 @@ impl Registers {
         let mut registers = Self::default();
         order.into_iter().zip(values).for_each(|(register, value)| registers.set(register, Some(value)));
         registers
+    }
+
+    /// rax, rbx, rcx, rdx, rsi, rdi, rbp, rsp, rip, and r8 to r15.
+    pub fn at_interruption(values: [u64; COUNT]) -> Self {
+        const DWARF_NUMBERS: [u16; COUNT] = [0, 3, 2, 1, 4, 5, 6, 7, 16, 8, 9, 10, 11, 12, 13, 14, 15];
+        let mut registers = Self { interrupted: true, ..Self::default() };
+        DWARF_NUMBERS.into_iter().zip(values).for_each(|(number, value)| registers.set(Register(number), Some(value)));
+        registers
+    }
+
+    pub fn of_stopped_thread(r: &libc::user_regs_struct) -> Self {
+        Self::at_interruption([
+            r.rax, r.rbx, r.rcx, r.rdx, r.rsi, r.rdi, r.rbp, r.rsp, r.rip, r.r8, r.r9, r.r10, r.r11, r.r12, r.r13,
+            r.r14, r.r15,
+        ])
     }
 
     pub fn get(&self, register: Register) -> Option<u64> {

@@ -18,7 +18,7 @@ pub struct Frame {
     pub function: Option<u64>,
     /// The frame's part of the stack starts here, and reaches up to its caller's.
     pub sp: u64,
-    /// A signal stopped this frame; the ones inside it are the handler's.
+    /// A signal or a fault stopped this frame. Any frames inside it are a handler's.
     pub interrupted: bool,
 }
 
@@ -54,12 +54,11 @@ impl Unwinder {
         self.modules = modules;
     }
 
-    /// `registers` are a caller's, so their program counter is a return address.
     pub fn walk(&mut self, mut registers: Registers, stack: &impl Memory) -> (Vec<Frame>, End) {
         if self.rules.len() > MOST_RULES {
             self.rules.clear();
         }
-        let (mut frames, mut interrupted) = (Vec::new(), false);
+        let (mut frames, mut interrupted) = (Vec::new(), registers.interrupted);
         while frames.len() < MOST_FRAMES {
             let address = registers.pc().wrapping_sub(u64::from(!interrupted));
             let found =

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 pub struct SharedWords(MmapRaw);
 
 impl SharedWords {
-    /// The file's size must be sealed, or its other holder could make our accesses fault.
+    /// The file must be unable to shrink, or our accesses could fault.
     pub fn map(file: &File, length: u64) -> io::Result<Self> {
         // Populated now, so that no thread waits for our page faults later.
         MmapOptions::new().populate().len(length as usize).map_raw(file).map(Self)
@@ -17,7 +17,7 @@ impl SharedWords {
 
     fn place<T>(&self, offset: u64) -> *mut T {
         let offset = offset as usize;
-        assert!(offset.is_multiple_of(size_of::<T>()) && offset < self.0.len(), "offset outside the channel");
+        assert!(offset.is_multiple_of(size_of::<T>()) && offset < self.0.len(), "offset outside the shared memory");
         self.0.as_mut_ptr().wrapping_add(offset).cast()
     }
 

@@ -1,0 +1,73 @@
+//! Where `perf_event_open` is forbidden: waits until a thread is taking faults, and stops it for a look.
+//!
+//! That catches the function but may miss the line, and tells no address. Each look stands for the growth
+//! in RSS, beyond what allocations explain, since the previous one.
+
+use super::attendants::Desk;
+use super::scene::Stage;
+use super::territory::Ground;
+use crate::target::Process;
+use crate::target::stop::{ERESTART_RESTARTBLOCK, while_one_is_stopped};
+use rustc_hash::FxHashMap;
+use std::time::{Duration, Instant};
+
+const PERIOD: Duration = Duration::from_millis(40);
+const LONGEST_HUNT: Duration = Duration::from_millis(150);
+const SMALLEST_GROWTH: u64 = 256 << 10;
+/// Growth that nobody was caught at within this many rounds is not blamed on whoever comes next.
+const MOST_MISSES: u32 = 3;
+
+pub fn run(stage: &Stage, desk: &Desk) {
+    let process = &stage.target.process;
+    let census = || -> FxHashMap<i32, u64> {
+        process.threads().into_iter().filter_map(|tid| Some((tid, process.thread_faults(tid)?))).collect()
+    };
+    let (mut faults, mut size, mut blamed, mut misses) = (census(), process.virtual_size(), 0, 0);
+    while desk.rest(PERIOD) {
+        let unexplained = stage.unexplained();
+        blamed = blamed.min(unexplained);
+        if unexplained - blamed < SMALLEST_GROWTH {
+            continue;
+        }
+        let before = std::mem::replace(&mut faults, census());
+        let risen = faults.iter().map(|(&tid, &now)| (tid, now.saturating_sub(before.get(&tid).copied().unwrap_or(0))));
+        let growth = unexplained - blamed;
+        let ground = if process.virtual_size() < size + growth / 2 { Ground::Old } else { Ground::New };
+        misses += 1;
+        if pick(risen.collect()).is_some_and(|tid| hunt(process, desk, tid, growth, ground)) || misses == MOST_MISSES {
+            (blamed, size, misses) = (unexplained, process.virtual_size(), 0);
+        }
+    }
+}
+
+/// A thread, with a chance in proportion to its faults.
+fn pick(faults: Vec<(i32, u64)>) -> Option<i32> {
+    let mut left = fastrand::u64(..faults.iter().map(|(_, count)| count).sum::<u64>().max(1));
+    faults.into_iter().find(|&(_, count)| left.checked_sub(count).map(|rest| left = rest).is_none()).map(|(tid, _)| tid)
+}
+
+fn hunt(process: &Process, desk: &Desk, tid: i32, growth: u64, ground: Ground) -> bool {
+    let began = Instant::now();
+    let mut faults = process.thread_faults(tid);
+    while began.elapsed() < LONGEST_HUNT {
+        crate::sys::pause_briefly();
+        if std::mem::replace(&mut faults, process.thread_faults(tid)) == faults || !process.is_running(tid) {
+            continue;
+        }
+        let caught = while_one_is_stopped(process, tid, |thread| {
+            // It has just gone to sleep. Under a seccomp filter, even `restart_syscall` may be forbidden.
+            if thread.registers.rax as i64 == ERESTART_RESTARTBLOCK {
+                thread.repeat_call()?;
+            }
+            let is_at_work = !thread.was_sleeping();
+            if is_at_work {
+                desk.sampler().note_faulting_thread(thread, growth, ground);
+            }
+            Ok(is_at_work)
+        });
+        if !matches!(caught, Ok(false)) {
+            return caught.is_ok();
+        }
+    }
+    false
+}

@@ -1,0 +1,171 @@
+//! Finds out who makes pages resident without calling an allocator, by sampling page faults.
+
+use super::attendants::{Desk, pin_to};
+use super::fault_polling;
+use super::scene::Stage;
+use crate::target::page_faults::{Counter, Fault, Ring};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sched::{CpuSet, sched_getaffinity};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::unistd::Pid;
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+/// Beside probes, faults are only sampled once RSS has risen by this much more than allocations explain.
+const UNEXPLAINED: u64 = 4 << 20;
+const PERIOD: Duration = Duration::from_millis(20);
+const PERIODS_PER_CENSUS: u64 = 10;
+const MOST_COUNTERS: usize = 8192;
+/// All counters together take about this many samples in `MEMORY` seconds.
+const SAMPLES: f64 = 64.0;
+const MEMORY: f64 = 2.0;
+
+/// One thread on one processor.
+struct Source {
+    counter: Counter,
+    count: u64,
+    period: u64,
+    /// Faults, fading with time.
+    recent: f64,
+}
+
+#[derive(Default)]
+struct Sources {
+    by_place: FxHashMap<(i32, usize), Source>,
+    busy: usize,
+}
+
+struct Watch<'a, 'b> {
+    stage: &'a Stage,
+    desk: &'a Desk<'b>,
+    rings: Vec<(usize, Ring)>,
+    sources: Mutex<Sources>,
+}
+
+/// Returns when the desk closes.
+pub fn run(stage: &Stage, desk: &Desk) {
+    while stage.has_probes && stage.unexplained() < UNEXPLAINED {
+        if !desk.rest(PERIOD) {
+            return;
+        }
+    }
+    match Watch::open(stage, desk) {
+        Ok(watch) => watch.run(),
+        Err(_) => fault_polling::run(stage, desk),
+    }
+}
+
+/// Whether this kernel lets us sample the thread's faults.
+pub fn check_perf(tid: i32) -> io::Result<()> {
+    Counter::open(tid, processors(tid).first().copied().unwrap_or(0)).map(drop)
+}
+
+fn processors(tid: i32) -> Vec<usize> {
+    let allowed = sched_getaffinity(Pid::from_raw(tid)).unwrap_or_default();
+    (0..CpuSet::count()).filter(|&processor| allowed.is_set(processor) == Ok(true)).collect()
+}
+
+impl<'a, 'b> Watch<'a, 'b> {
+    fn open(stage: &'a Stage, desk: &'a Desk<'b>) -> io::Result<Self> {
+        let threads = stage.target.process.threads();
+        check_perf(threads.last().copied().unwrap_or(stage.target.process.pid))
+            .or_else(|_| check_perf(stage.target.process.pid))?;
+        let _ = getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
+        let used: FxHashSet<usize> = threads.into_iter().flat_map(processors).collect();
+        let rings =
+            used.into_iter().map(|processor| Ok((processor, Ring::open(processor)?))).collect::<io::Result<_>>()?;
+        Ok(Self { stage, desk, rings, sources: Mutex::default() })
+    }
+
+    fn sources(&self) -> MutexGuard<'_, Sources> {
+        self.sources.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn run(&self) {
+        let Ok((closing, open)) = io::pipe() else { return };
+        let closing = &closing;
+        std::thread::scope(|scope| {
+            for (processor, ring) in &self.rings {
+                // On the same processor, it wakes before the thread has left the Python line that faulted.
+                let attend = move || {
+                    pin_to(*processor);
+                    let mut waits = [ring.descriptor(), closing.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+                    while waits[1].any() != Some(true) {
+                        let _ = poll(&mut waits, PollTimeout::NONE);
+                        ring.take().into_iter().for_each(|fault| self.note(*processor, fault));
+                    }
+                };
+                let _ = std::thread::Builder::new().spawn_scoped(scope, attend);
+            }
+            let mut last = Instant::now();
+            loop {
+                self.follow_threads();
+                self.fade(std::mem::replace(&mut last, Instant::now()).elapsed());
+                if !self.desk.rest(PERIOD * PERIODS_PER_CENSUS as u32) {
+                    break drop(open);
+                }
+            }
+        });
+    }
+
+    fn follow_threads(&self) {
+        let process = &self.stage.target.process;
+        let mut threads = process.threads();
+        let most = MOST_COUNTERS / self.rings.len().max(1);
+        if threads.len() > most {
+            // Those that have faulted most so far are the likeliest to go on.
+            threads.sort_by_cached_key(|&tid| std::cmp::Reverse(process.thread_faults(tid)));
+            threads.truncate(most);
+        }
+        let wanted: FxHashSet<i32> = threads.iter().copied().collect();
+        // Closing and opening counters is slow, so it happens outside the lock.
+        let ended: Vec<_> = self.sources().by_place.extract_if(|(tid, _), _| !wanted.contains(tid)).collect();
+        drop(ended);
+        for (tid, (processor, ring)) in
+            threads.into_iter().flat_map(|tid| self.rings.iter().map(move |ring| (tid, ring)))
+        {
+            let is_new = !self.sources().by_place.contains_key(&(tid, *processor));
+            if let Some(Ok(counter)) = is_new.then(|| Counter::open(tid, *processor)) {
+                let mut sources = self.sources();
+                if counter.report_to(ring).is_ok() {
+                    sources.by_place.insert((tid, *processor), Source { counter, count: 0, period: 1, recent: 0.0 });
+                }
+            }
+        }
+    }
+
+    fn fade(&self, elapsed: Duration) {
+        let mut sources = self.sources();
+        let busy = sources.by_place.values().filter(|source| source.period > 1).count();
+        sources.busy = busy;
+        for source in sources.by_place.values_mut() {
+            source.recent *= (-elapsed.as_secs_f64() / MEMORY).exp();
+            source.adjust(busy);
+        }
+    }
+
+    fn note(&self, processor: usize, fault: Fault) {
+        let mut sources = self.sources();
+        let busy = sources.busy;
+        let Some(source) = sources.by_place.get_mut(&(fault.tid, processor)) else { return };
+        let faults = fault.count.saturating_sub(std::mem::replace(&mut source.count, fault.count));
+        source.recent += faults as f64;
+        source.adjust(busy);
+        drop(sources);
+        self.desk.sampler().note_fault(fault, faults.max(1));
+    }
+}
+
+impl Source {
+    fn adjust(&mut self, busy_sources: usize) {
+        let wanted = (self.recent * busy_sources.max(1) as f64 / SAMPLES).min(self.recent / 4.0).max(1.0);
+        if !(0.5..2.0).contains(&(wanted / self.period as f64)) {
+            // Odd, so as not to fall into step with blocks whose size is a power of two.
+            self.period = wanted as u64 | 1;
+            self.counter.set_period(self.period);
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! Which addresses the probes answer for. A page fault there is an allocation that they count already.
+
+use crate::target::Memory;
+use crate::target::maps::{self, Mapping};
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+/// glibc gives each of its arenas for threads a stretch of this size and alignment.
+const ARENA: u64 = 64 << 20;
+const MOST_RANGES: usize = 1 << 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ground {
+    Probed,
+    /// Mapped before the recording began.
+    Old,
+    /// Mapped since, without a probe hearing of it.
+    New,
+}
+
+pub struct Territory {
+    has_probes: bool,
+    at_start: Vec<Mapping>,
+    /// Where the `brk` heap can grow.
+    above_heap: Range<u64>,
+    /// From start to end: what was mapped through the probes.
+    mapped: BTreeMap<u64, u64>,
+}
+
+impl Territory {
+    pub fn new(at_start: Vec<Mapping>, heap_start: u64, has_probes: bool) -> Self {
+        let top = at_start.iter().rfind(|mapping| mapping.is_named("[heap]")).map_or(heap_start, |heap| heap.range.end);
+        let ceiling = at_start.iter().map(|mapping| mapping.range.start).find(|&start| start >= top).unwrap_or(top);
+        // New mappings come down from the ceiling, and `malloc` has touched little of the heap's last stretch.
+        let above_heap = top.saturating_sub(1 << 20).max(heap_start)..top.midpoint(ceiling);
+        Self { has_probes, at_start, above_heap, mapped: BTreeMap::new() }
+    }
+
+    pub fn map(&mut self, range: Range<u64>) {
+        self.unmap(range.clone());
+        if self.mapped.len() < MOST_RANGES {
+            self.mapped.insert(range.start, range.end);
+        }
+    }
+
+    pub fn unmap(&mut self, range: Range<u64>) {
+        let overlapping = self.mapped.range(..range.end).rev().take_while(|&(_, &end)| end > range.start);
+        for (start, end) in overlapping.map(|(&start, &end)| (start, end)).collect::<Vec<_>>() {
+            self.mapped.remove(&start);
+            self.mapped.extend([(start, range.start), (range.end, end)].into_iter().filter(|(start, end)| start < end));
+        }
+    }
+
+    pub fn ground(&self, memory: &impl Memory, address: u64) -> Ground {
+        let is_mapped = self.mapped.range(..=address).next_back().is_some_and(|(_, &end)| address < end);
+        let old = maps::find(&self.at_start, address);
+        let is_allocators = self.above_heap.contains(&address) || (old.is_some() && self.is_in_arena(memory, address));
+        match old {
+            _ if self.has_probes && (is_mapped || is_allocators) => Ground::Probed,
+            Some(_) if !is_allocators => Ground::Old,
+            _ => Ground::New,
+        }
+    }
+
+    /// Such a stretch begins with a pointer to its arena, which lies just behind another stretch's start.
+    fn is_in_arena(&self, memory: &impl Memory, address: u64) -> bool {
+        let start = address - address % ARENA;
+        let is_private = maps::find(&self.at_start, start).is_some_and(|mapping| mapping.inode == 0);
+        is_private && memory.read_u64(start).is_ok_and(|arena| arena > ARENA && (32..=64).contains(&(arena % ARENA)))
+    }
+}

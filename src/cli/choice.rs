@@ -1,0 +1,55 @@
+//! The arguments that say which process to look at.
+
+use super::{terminal, values};
+use crate::analysis::units::bytes;
+use crate::report::printable;
+use crate::target::Process;
+use crate::target::choice::{self, Candidate};
+use anyhow::{Context, Result, bail};
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Arguments {
+    /// The process, or one of its threads. For a shell or launcher, the job that it runs
+    #[arg(value_parser = values::pid)]
+    pub pid: Option<i32>,
+    /// Choose the process by a part of its name or command line
+    #[arg(short, long, value_name = "TEXT", conflicts_with = "pid", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub name: Option<String>,
+    /// Take the process as given, even if it is only a launcher
+    #[arg(long)]
+    exact: bool,
+}
+
+impl Arguments {
+    /// `None` if no process was asked for. One that cannot be opened is returned all the same.
+    pub fn resolve(&self) -> Result<Option<i32>> {
+        let Some(pid) = self.name.as_deref().map(by_name).transpose()?.or(self.pid) else { return Ok(None) };
+        let Some(process) = Process::open(pid).ok().filter(|_| !self.exact) else { return Ok(Some(pid)) };
+        let jobs = choice::jobs_behind(&process);
+        let Some((job, others)) = jobs.split_first() else { return Ok(Some(pid)) };
+        let launcher = printable(&process.name());
+        terminal::tell(&format!(
+            "{launcher} (pid {pid}) only launches the job, so taking this one (--exact would not):\n{}",
+            list(&jobs[..1])
+        ));
+        if !others.is_empty() {
+            terminal::tell(&format!("It also runs these, which each need their own memattach:\n{}", list(others)));
+        }
+        Ok(Some(job.pid))
+    }
+}
+
+fn by_name(text: &str) -> Result<i32> {
+    let found = choice::named(text);
+    if found.len() > 1 {
+        bail!("{} processes match {text:?}\nGive the PID of one of them:\n{}", found.len(), list(&found));
+    }
+    Ok(found.first().with_context(|| format!("no process matches {text:?}\nCheck with `ps -ef` that it runs."))?.pid)
+}
+
+fn list(candidates: &[Candidate]) -> String {
+    let line =
+        |it: &Candidate| format!("{:>9}  {:>9}  {}", it.pid, bytes(it.rss as f64), printable(&it.command.join(" ")));
+    candidates.iter().map(line).collect::<Vec<_>>().join("\n")
+}

@@ -1,0 +1,150 @@
+//! Recognises the heap allocators in a module by their symbols.
+
+use super::Kind;
+use crate::target::elf::Symbol;
+use crate::target::modules::Module;
+use object::LittleEndian as Le;
+use object::read::elf::Sym;
+use rustc_hash::FxHashMap;
+use std::ops::Range;
+
+/// Those that end blocks come first, so that an alias is known by its most important use.
+const STANDARD: [(&str, Kind); 12] = [
+    ("free", Kind::Free),
+    ("free_sized", Kind::Free),
+    ("free_aligned_sized", Kind::Free),
+    ("realloc", Kind::Realloc),
+    ("malloc", Kind::Malloc),
+    ("calloc", Kind::Calloc),
+    ("memalign", Kind::Memalign),
+    ("aligned_alloc", Kind::AlignedAlloc),
+    ("posix_memalign", Kind::PosixMemalign),
+    ("valloc", Kind::Valloc),
+    ("pvalloc", Kind::Pvalloc),
+    ("cfree", Kind::Free),
+];
+
+/// What jemalloc, mimalloc and tcmalloc offer besides. Further arguments pass through a probe unchanged.
+const EXTENSIONS: [(&str, Kind); 18] = [
+    ("dallocx", Kind::Free),
+    ("sdallocx", Kind::Free),
+    ("free_size", Kind::Free),
+    ("free_aligned", Kind::Free),
+    ("free_size_aligned", Kind::Free),
+    ("delete", Kind::Free),
+    ("deletearray", Kind::Free),
+    ("rallocx", Kind::Realloc),
+    ("rezalloc", Kind::Realloc),
+    ("realloc_aligned", Kind::Realloc),
+    ("rezalloc_aligned", Kind::Realloc),
+    ("mallocx", Kind::Malloc),
+    ("zalloc", Kind::Malloc),
+    ("malloc_small", Kind::Malloc),
+    ("zalloc_small", Kind::Malloc),
+    ("malloc_aligned", Kind::Malloc),
+    ("zalloc_aligned", Kind::Malloc),
+    ("calloc_aligned", Kind::Calloc),
+];
+
+/// Under which prefixes those allocators are built, by themselves, by Rust's crates and by Apache Arrow.
+const PREFIXES: [&str; 6] = ["", "je_", "_rjem_", "je_arrow_", "mi_", "tc_"];
+const OWN_PREFIXES: [&str; 7] = ["je_", "_rjem_", "mi_", "_mi_", "tc_", "_ZN8tcmalloc", "_Z18TCMalloc_System"];
+/// Where glibc and musl get memory, for static programs, in which a tail call may hide `malloc` itself.
+const LIBC_INTERNALS: [&str; 4] = ["sysmalloc", "_int_malloc", "__libc_malloc2", "__libc_malloc_impl"];
+
+const NOTHROW: &str = "RKSt9nothrow_t";
+const NEW: [&str; 4] = ["_Znwm", "_Znam", "_ZnwmSt11align_val_t", "_ZnamSt11align_val_t"];
+
+pub struct Function {
+    pub name: String,
+    pub kind: Kind,
+    pub symbol: Symbol,
+    /// For `operator new`, the address of its twin that returns null instead of throwing.
+    pub nothrow: u64,
+}
+
+impl Function {
+    pub fn new(name: &str, kind: Kind, symbol: Symbol) -> Self {
+        Self { name: name.into(), kind, symbol, nothrow: 0 }
+    }
+}
+
+#[derive(Default)]
+pub struct Allocator {
+    pub functions: Vec<Function>,
+    /// The code whose anonymous mappings are the allocator's own, if it can be told from the rest.
+    pub code: Option<Range<u64>>,
+    pub internals: Vec<Symbol>,
+}
+
+/// `None` if the module has no allocator.
+pub fn find(module: &Module, is_executable: bool) -> Option<Allocator> {
+    let image = module.image()?;
+    let exports_malloc = module.export("malloc").is_some();
+    // An allocator must get memory from the kernel. That test spares most libraries the scan of all their symbols.
+    let maps_memory = ["mmap", "mmap64"].iter().any(|name| image.elf.imports(name));
+    if !(exports_malloc || is_executable || maps_memory) {
+        return None;
+    }
+    let (mut symbols, mut own_code) = (FxHashMap::default(), None::<Range<u64>>);
+    for table in [image.elf.exported(), image.elf.symbol_table()] {
+        let functions =
+            table.symbols.iter().filter(|symbol| symbol.st_type() == object::elf::STT_FUNC && !symbol.is_undefined(Le));
+        for entry in functions {
+            let symbol = image.place(Symbol { address: entry.st_value(Le), size: entry.st_size(Le) });
+            let is_own = OWN_PREFIXES.iter().any(|prefix| table.name_starts_with(entry, prefix));
+            if is_own {
+                let code = own_code.get_or_insert(symbol.range());
+                *code = code.start.min(symbol.address)..code.end.max(symbol.range().end);
+            }
+            // Nearly all of a large library is C++.
+            if !table.name_starts_with(entry, "_ZN") {
+                symbols.entry(table.name(entry)).or_insert(symbol);
+            }
+        }
+    }
+    let lookup = |name: &str| symbols.get(name.as_bytes()).copied();
+    let has = |prefix: &str, name: &str| lookup(&format!("{prefix}{name}")).is_some();
+    let is_known = |prefix: &str| match prefix {
+        "mi_" => has(prefix, "malloc_aligned") && has(prefix, "free"),
+        "tc_" => has(prefix, "new") && has(prefix, "free"),
+        _ => has(prefix, "mallocx") && (has(prefix, "sdallocx") || has(prefix, "dallocx")),
+    };
+    let replaces_malloc = (exports_malloc || is_executable) && has("", "malloc") && has("", "free");
+    let known: Vec<&str> = PREFIXES.into_iter().filter(|prefix| is_known(prefix)).collect();
+
+    let mut functions = Vec::new();
+    let mut add = |name: String, kind| functions.extend(lookup(&name).map(|symbol| Function::new(&name, kind, symbol)));
+    if replaces_malloc {
+        STANDARD.iter().for_each(|&(name, kind)| add(name.into(), kind));
+    }
+    for prefix in &known {
+        STANDARD.iter().chain(&EXTENSIONS).for_each(|&(name, kind)| add(format!("{prefix}{name}"), kind));
+    }
+    // Any other `operator new` calls `malloc`.
+    if replaces_malloc && !known.is_empty() {
+        functions.extend(operators(&symbols));
+    }
+    let code = match own_code.filter(|_| !known.is_empty()) {
+        _ if replaces_malloc && !is_executable => Some(module.code.clone()),
+        own_code => own_code,
+    };
+    let internals = LIBC_INTERNALS.into_iter().filter_map(lookup).collect();
+    (!functions.is_empty()).then_some(Allocator { functions, code, internals })
+}
+
+fn operators(symbols: &FxHashMap<&[u8], Symbol>) -> Vec<Function> {
+    let named = symbols.iter().filter_map(|(name, symbol)| Some((std::str::from_utf8(name).ok()?, *symbol)));
+    let is_delete = |name: &str| (name.starts_with("_ZdlPv") || name.starts_with("_ZdaPv")) && !name.contains('.');
+    let mut functions: Vec<_> =
+        named.filter(|(name, _)| is_delete(name)).map(|(name, at)| Function::new(name, Kind::Free, at)).collect();
+    functions.sort_by_key(|function| function.symbol.address);
+    for name in NEW {
+        let twin = format!("{name}{NOTHROW}");
+        if let Some((&throwing, &nothrow)) = symbols.get(name.as_bytes()).zip(symbols.get(twin.as_bytes())) {
+            functions.push(Function { nothrow: nothrow.address, ..Function::new(name, Kind::New, throwing) });
+            functions.push(Function::new(&twin, Kind::Malloc, nothrow));
+        }
+    }
+    functions
+}
