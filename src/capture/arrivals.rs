@@ -5,6 +5,7 @@ use crate::probe::{Kind, Probes};
 use crate::pyframes::Runtime;
 use crate::target::modules::Modules;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub struct Arrivals<'a> {
     stage: &'a Stage,
@@ -38,11 +39,10 @@ impl<'a> Arrivals<'a> {
             return None;
         }
         // Until the loader is done, a new library's pointers are not yet relocated.
-        if stage.scene().modules.loader_is_busy() {
+        if stage.scene().modules.loader_is_busy() || !stage.reread_modules(Duration::MAX) {
             self.loader_events = u64::MAX;
             return None;
         }
-        stage.reread_modules();
         let scene = stage.scene();
         let known = std::mem::replace(&mut self.newest_module, newest(&scene.modules));
         let new = || scene.modules.iter().filter(|module| module.id > known);

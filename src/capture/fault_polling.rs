@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 
 const PERIOD: Duration = Duration::from_millis(40);
 const LONGEST_HUNT: Duration = Duration::from_millis(150);
+const MOST_STOPS: u32 = 8;
 const SMALLEST_GROWTH: u64 = 256 << 10;
 /// Growth that nobody was caught at within this many rounds is not blamed on whoever comes next.
 const MOST_MISSES: u32 = 3;
@@ -46,20 +47,25 @@ fn pick(faults: Vec<(i32, u64)>) -> Option<i32> {
     faults.into_iter().find(|&(_, count)| left.checked_sub(count).map(|rest| left = rest).is_none()).map(|(tid, _)| tid)
 }
 
+/// Returns whether the thread was caught.
 fn hunt(process: &Process, desk: &Desk, tid: i32, growth: u64, ground: Ground) -> bool {
-    let began = Instant::now();
-    let mut faults = process.thread_faults(tid);
-    while began.elapsed() < LONGEST_HUNT {
+    let (began, mut stops) = (Instant::now(), 0);
+    let look = || (process.thread_faults(tid), process.is_running(tid));
+    let mut last = look();
+    while began.elapsed() < LONGEST_HUNT && stops < MOST_STOPS {
         crate::sys::pause_briefly();
-        if std::mem::replace(&mut faults, process.thread_faults(tid)) == faults || !process.is_running(tid) {
+        let (faults, was_running) = std::mem::replace(&mut last, look());
+        // A huge page is one long fault, counted at its end. So try a thread that has just woken, too.
+        if !last.1 || (last.0 == faults && was_running) {
             continue;
         }
+        stops += 1;
         let caught = while_one_is_stopped(process, tid, |thread| {
             // It has just gone to sleep. Under a seccomp filter, even `restart_syscall` may be forbidden.
             if thread.registers.rax as i64 == ERESTART_RESTARTBLOCK {
                 thread.repeat_call()?;
             }
-            let is_at_work = !thread.was_sleeping();
+            let is_at_work = !thread.was_sleeping() && process.thread_faults(tid) != faults;
             if is_at_work {
                 desk.sampler().note_faulting_thread(thread, growth, ground);
             }

@@ -10,9 +10,12 @@ use crate::unwind::Registers;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::Sender;
+use std::time::Duration;
 
 /// Beyond this many bytes of copied stacks, samples come without their native frames.
 const MOST_BACKLOG: usize = 48 << 20;
+
+const LONGEST_REREADING: Duration = Duration::from_millis(4);
 
 /// A thread that stands still.
 pub struct Standstill {
@@ -60,8 +63,9 @@ impl<'a> Journal<'a> {
     /// The sample counts only once it is given to `allocated`.
     pub fn take_sample(&mut self, thread: Standstill, origin: Origin, range: Range<u64>, scale: f64) -> Box<Sample> {
         let loader_events = self.stage.channel.loader_events();
-        if std::mem::replace(&mut self.loader_events, loader_events) != loader_events {
-            self.stage.reread_modules();
+        // If the list stays as it was, the ledger makes up for that when it meets an unknown address.
+        if self.loader_events != loader_events && self.stage.reread_modules(LONGEST_REREADING) {
+            self.loader_events = loader_events;
         }
         let (scene, process) = (self.stage.scene(), &self.stage.target.process);
         let Standstill { tid, thread_pointer, registers, stack } = thread;

@@ -20,6 +20,9 @@ const LARGEST_RECYCLED: u64 = 32 << 20;
 /// Headers, rounding and sampling error: RSS may rise by this share more than the blocks, and still be theirs.
 const ALLOCATOR_OVERHEAD: f64 = 0.5;
 
+const POLLING_WARNING: &str = "Page faults were found by polling, so the line blamed for them may be a neighbour or a caller \
+    of the true one. `memattach doctor` says how to get exact lines.";
+
 pub struct Ledger<'a> {
     stage: &'a Stage,
     scribe: Sender<Delivery>,
@@ -27,6 +30,7 @@ pub struct Ledger<'a> {
     books: Books,
     weigher: Weigher<'a>,
     sightings: Vec<BlockId>,
+    warnings: Vec<String>,
     updates: Vec<Update>,
     progress: Progress,
 }
@@ -41,6 +45,7 @@ impl<'a> Ledger<'a> {
             books: Books::default(),
             weigher,
             sightings: Vec::new(),
+            warnings: Vec::new(),
             updates: Vec::new(),
             progress: Progress::default(),
         }
@@ -133,7 +138,7 @@ impl<'a> Ledger<'a> {
         if is_fault && (is_explained || weighed == Some(0.0)) {
             return;
         }
-        let Some(stack) = self.stacks.add(sample) else { return };
+        let Some(stack) = self.stacks.add(self.stage, sample) else { return };
         let (range, scale) = (sample.range.clone(), sample.scale);
         self.books.insert(
             sample.id,
@@ -141,7 +146,10 @@ impl<'a> Ledger<'a> {
         );
         match is_fault {
             true => self.weigher.follow(sample.id, 0, progress.elapsed_ms),
-            false => self.sightings.push(sample.id),
+            false => {
+                self.sightings.push(sample.id);
+                self.warnings = vec![POLLING_WARNING.into()];
+            }
         }
     }
 
@@ -157,7 +165,7 @@ impl<'a> Ledger<'a> {
 
     fn allocate(&mut self, sample: &Sample, weighed: Option<f64>, progress: &Progress) {
         let Origin::Call { kind, .. } = sample.origin else { return self.add_pages(sample, weighed, progress) };
-        let Some(stack) = self.stacks.add(sample) else { return };
+        let Some(stack) = self.stacks.add(self.stage, sample) else { return };
         let size = sample.range.end - sample.range.start;
         let weighed = if needs_weighing(sample) { weighed } else { Some(1.0) };
         let starts_untouched = kind.is_mapping() || size > LARGEST_RECYCLED;
@@ -192,8 +200,11 @@ impl<'a> Ledger<'a> {
             Update::Progress(self.progress.clone()),
         ]);
         // The scribe only hangs up by panicking, which the session reports.
-        let _ =
-            self.scribe.send(Delivery { stacks: std::mem::take(&mut self.stacks.new), updates, warnings: Vec::new() });
+        let _ = self.scribe.send(Delivery {
+            stacks: std::mem::take(&mut self.stacks.new),
+            updates,
+            warnings: std::mem::take(&mut self.warnings),
+        });
     }
 }
 

@@ -8,6 +8,7 @@ use crate::target::modules::{Modules, Target};
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 #[derive(Clone)]
 pub struct Scene {
@@ -18,9 +19,23 @@ pub struct Scene {
 }
 
 impl Scene {
+    pub fn is_probed(&self, address: u64) -> bool {
+        self.probed_code.iter().any(|code| code.contains(&address))
+    }
+
     pub fn set_probes(&mut self, probes: &Probes) {
         self.probed_code = probes.islands.iter().chain(&probes.plan.heap_functions).cloned().collect();
     }
+}
+
+/// The mappings are read for one part in this many of the time, after a burst worth this long.
+const READING_RATIO: u32 = 30;
+const READING_BURST: Duration = Duration::from_secs(1);
+const COST_PER_MAPPING: Duration = Duration::from_micros(1);
+
+struct Reading {
+    cost: Duration,
+    paid_until: Instant,
 }
 
 /// What the threads of a recording share.
@@ -34,12 +49,13 @@ pub struct Stage {
     /// How much further RSS has risen than the probes account for.
     pub unexplained: AtomicU64,
     scene: Mutex<Arc<Scene>>,
+    reading: Mutex<Reading>,
     /// A program may shut its embedded Python down and carry on.
     python_was_down: bool,
 }
 
 impl Stage {
-    pub fn new(scene: Scene, channel: Arc<Channel>, rss_start: u64) -> Self {
+    pub fn new(scene: Scene, channel: Arc<Channel>, rss_start: u64, mapping_count: usize) -> Self {
         let target = scene.modules.target.clone();
         let python_was_down = scene.python.as_ref().is_some_and(|python| python.is_tearing_down(&target.process));
         let (backlog, unexplained) = Default::default();
@@ -51,6 +67,7 @@ impl Stage {
             rss_start,
             unexplained,
             scene: Mutex::new(Arc::new(scene)),
+            reading: Mutex::new(Reading { cost: COST_PER_MAPPING * mapping_count as u32, paid_until: Instant::now() }),
             python_was_down,
         }
     }
@@ -67,11 +84,23 @@ impl Stage {
         change(Arc::make_mut(&mut self.scene.lock().unwrap_or_else(PoisonError::into_inner)));
     }
 
-    pub fn reread_modules(&self) {
+    /// Brings the scene's modules up to date, unless that would take too much of the time. Returns whether it did.
+    pub fn reread_modules(&self, most_wait: Duration) -> bool {
+        let began = Instant::now();
+        let Some(mut reading) = self.reading.try_lock().ok().filter(|reading| reading.cost <= most_wait) else {
+            return false;
+        };
+        if reading.paid_until > began + READING_BURST {
+            return false;
+        }
         // A process that has just died has no mappings, and its last samples still need the old ones.
         if let Some(mappings) = self.target.process.mappings().ok().filter(|mappings| !mappings.is_empty()) {
-            self.change_scene(|scene| scene.modules = scene.modules.updated(&mappings));
+            let modules = self.scene().modules.updated(&mappings);
+            self.change_scene(|scene| scene.modules = modules);
+            reading.cost = COST_PER_MAPPING * mappings.len() as u32;
         }
+        reading.paid_until = reading.paid_until.max(began) + reading.cost * READING_RATIO;
+        true
     }
 
     /// Why nothing that is read from the target from now on may be believed.

@@ -101,6 +101,7 @@ impl Session {
         crate::sys::keep_freed_memory();
         let (mut governor, mappings) = (Governor::new(), process.mappings()?);
         let mut probes = self.plant(options.probing, &mut governor)?;
+        let mapping_count = mappings.len();
         let territory = Territory::new(mappings, process.heap_start(), probes.is_some());
         let channel = match &probes {
             Some(probes) => {
@@ -110,7 +111,7 @@ impl Session {
             }
             None => Arc::new(Channel::unconnected()?),
         };
-        let stage = Stage::new(self.scene, channel, rss);
+        let stage = Stage::new(self.scene, channel, rss, mapping_count);
 
         let mut arrivals = Arrivals::new(&stage);
 
@@ -162,6 +163,9 @@ fn lock(process: &Process) -> Result<File> {
 pub(super) fn reason_against_probes(process: &Process, probing: Probing) -> Option<String> {
     if probing == Probing::Never {
         return Some("--no-probes was given".into());
+    }
+    if process.status().is_ok_and(|status| status.get("x86_Thread_features").contains("shstk")) {
+        return Some("it runs with a shadow stack, which would take them for an attack".into());
     }
     match seccomp::judge(process, &probe::SYSTEM_CALLS) {
         Verdict::Forbidden(call) => Some(format!("its seccomp filter forbids {call}")),

@@ -1,14 +1,14 @@
 //! Copies the part of a waiting thread's stack that its frames are in.
 
 use crate::target::Memory;
-use crate::target::memory::{Snapshot, words};
+use crate::target::memory::Snapshot;
+use crate::target::signal_frames::signal_frames;
 
 const LONGEST_COPY: u64 = 2 << 20;
 /// For a stack whose top is unknown: a coroutine's, or an alternate one for signals.
 const BLIND_COPY: u64 = 64 << 10;
 const DEEPEST_STACK: u64 = 64 << 20;
 const RED_ZONE: u64 = 128;
-const USER_CODE_SEGMENT: u64 = 0x33;
 
 /// `main_top` is the main thread's first stack pointer. Other threads have their thread pointer atop their stack.
 pub fn copy(memory: &impl Memory, sp: u64, thread_pointer: u64, main_top: u64) -> Vec<Snapshot> {
@@ -22,10 +22,9 @@ pub fn copy(memory: &impl Memory, sp: u64, thread_pointer: u64, main_top: u64) -
     if first.end() == tops[1] {
         return vec![first];
     }
-    // Perhaps a signal handler on its own stack. Its frame holds rsp, rip, the flags and the code segment in a row.
-    let saved: Vec<u64> = words(&first.bytes).take(BLIND_COPY as usize / 8).collect();
+    // This may be a signal handler on a stack of its own.
     let is_elsewhere = |sp: u64| depth(sp).is_some() && !(first.start..first.end()).contains(&sp);
-    let interrupted = saved.windows(4).find(|row| row[3] & 0xffff == USER_CODE_SEGMENT && is_elsewhere(row[0]));
-    let second = interrupted.map(|row| take(row[0].saturating_sub(RED_ZONE)));
+    let interrupted = signal_frames(&first).into_iter().find(|frame| is_elsewhere(frame.sp));
+    let second = interrupted.map(|frame| take(frame.sp.saturating_sub(RED_ZONE)));
     [first].into_iter().chain(second).collect()
 }

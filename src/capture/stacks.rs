@@ -1,7 +1,7 @@
 //! Turns samples into numbered stacks of frames that have no names yet.
 
 use super::events::{Origin, Sample};
-use super::scene::Scene;
+use super::scene::{Scene, Stage};
 use super::territory::Ground;
 use crate::pyframes::{self, Function, Woven};
 use crate::recording::{FrameKind, Node, Stack, StackId, Thread};
@@ -10,6 +10,7 @@ use crate::target::modules::Module;
 use crate::unwind::{self, End, Unwinder};
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 /// Past this many, new stacks keep only their innermost frames, and past twice as many none.
 const MOST_NODES: usize = 1 << 20;
@@ -53,6 +54,7 @@ pub struct NewStacks {
 pub struct Stacks {
     scene: Arc<Scene>,
     unwinder: Unwinder,
+    main: Option<u64>,
     frames: FxHashMap<FrameKey, u32>,
     nodes: FxHashMap<Node, u32>,
     threads: FxHashMap<u32, u32>,
@@ -78,6 +80,7 @@ impl Stacks {
     pub fn new(scene: Arc<Scene>) -> Self {
         Self {
             unwinder: Unwinder::new(scene.modules.clone()),
+            main: scene.modules.executable().and_then(|module| Some(module.symbol("main")?.address)),
             scene,
             frames: FxHashMap::default(),
             nodes: FxHashMap::default(),
@@ -88,16 +91,21 @@ impl Stacks {
     }
 
     /// `None` for a sample taken inside another probed call, which counts those bytes itself.
-    pub fn add(&mut self, sample: &Sample) -> Option<StackId> {
-        if !Arc::ptr_eq(&self.scene, &sample.scene) {
-            self.scene = sample.scene.clone();
-            self.unwinder.set_modules(self.scene.modules.clone());
+    pub fn add(&mut self, stage: &Stage, sample: &Sample) -> Option<StackId> {
+        let (mut native, mut end) = self.walk(sample, sample.scene.clone());
+        let is_unknown = |scene: &Scene, frame: &unwind::Frame| {
+            scene.modules.find(frame.address).is_none() && !scene.is_probed(frame.address)
+        };
+        if native.iter().any(|frame| is_unknown(&self.scene, frame)) {
+            stage.reread_modules(Duration::MAX);
+            let scene = stage.scene();
+            if native.iter().any(|frame| is_unknown(&self.scene, frame) && !is_unknown(&scene, frame)) {
+                (native, end) = self.walk(sample, scene);
+            }
         }
-        let (mut native, mut end) = self.unwinder.walk(sample.registers, &sample.stack);
-        let is_probed = |frame: &unwind::Frame| self.scene.probed_code.iter().any(|code| code.contains(&frame.address));
         // What a signal handler allocates is its own, whatever the signal has interrupted.
         let own = native.iter().skip(1).position(|frame| frame.interrupted).map_or(native.len(), |index| index + 1);
-        if native[..own].iter().any(is_probed) {
+        if native[..own].iter().any(|frame| self.scene.is_probed(frame.address)) {
             return None;
         }
         // A guess by frame pointer that leaves all known code was wrong, unless it finds its way back.
@@ -106,6 +114,10 @@ impl Stacks {
             && native[native.len() - 2..].iter().all(|frame| frame.function.is_none())
         {
             native.pop();
+        }
+        // musl's start-up code has no unwind tables, and nothing above `main` is of interest.
+        if end == End::NoTables && self.main.is_some() && native.iter().any(|frame| frame.function == self.main) {
+            end = End::ThreadStart;
         }
         if sample.python_is_cut {
             end = End::Cut;
@@ -127,6 +139,14 @@ impl Stacks {
         let node = self.add_frames(frames)?;
         let stack = Stack { node, thread: self.add_thread(sample), is_whole: end == End::ThreadStart };
         Some(number(&mut self.stacks, stack, &mut self.new.stacks, || stack))
+    }
+
+    fn walk(&mut self, sample: &Sample, scene: Arc<Scene>) -> (Vec<unwind::Frame>, End) {
+        if !Arc::ptr_eq(&self.scene, &scene) {
+            self.unwinder.set_modules(scene.modules.clone());
+            self.scene = scene;
+        }
+        self.unwinder.walk(sample.registers, &sample.stack)
     }
 
     fn raw(&self, frame: Woven) -> RawFrame {

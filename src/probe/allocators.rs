@@ -4,6 +4,7 @@ use super::Kind;
 use crate::target::elf::Symbol;
 use crate::target::modules::Module;
 use object::LittleEndian as Le;
+use object::elf::Sym64;
 use object::read::elf::Sym;
 use rustc_hash::FxHashMap;
 use std::ops::Range;
@@ -48,7 +49,9 @@ const EXTENSIONS: [(&str, Kind); 18] = [
 
 /// Under which prefixes those allocators are built, by themselves, by Rust's crates and by Apache Arrow.
 const PREFIXES: [&str; 6] = ["", "je_", "_rjem_", "je_arrow_", "mi_", "tc_"];
-const OWN_PREFIXES: [&str; 7] = ["je_", "_rjem_", "mi_", "_mi_", "tc_", "_ZN8tcmalloc", "_Z18TCMalloc_System"];
+/// Parts of the names of the functions in which those allocators call `mmap`.
+const PAGE_SOURCES: [&str; 7] =
+    ["pages_map", "pages_commit", "pages_purge", "unix_mmap", "mi_prim_", "mi_os_", "MmapSysAllocator"];
 /// Where glibc and musl get memory, for static programs, in which a tail call may hide `malloc` itself.
 const LIBC_INTERNALS: [&str; 4] = ["sysmalloc", "_int_malloc", "__libc_malloc2", "__libc_malloc_impl"];
 
@@ -86,23 +89,12 @@ pub fn find(module: &Module, is_executable: bool) -> Option<Allocator> {
     if !(exports_malloc || is_executable || maps_memory) {
         return None;
     }
-    let (mut symbols, mut own_code) = (FxHashMap::default(), None::<Range<u64>>);
-    for table in [image.elf.exported(), image.elf.symbol_table()] {
-        let functions =
-            table.symbols.iter().filter(|symbol| symbol.st_type() == object::elf::STT_FUNC && !symbol.is_undefined(Le));
-        for entry in functions {
-            let symbol = image.place(Symbol { address: entry.st_value(Le), size: entry.st_size(Le) });
-            let is_own = OWN_PREFIXES.iter().any(|prefix| table.name_starts_with(entry, prefix));
-            if is_own {
-                let code = own_code.get_or_insert(symbol.range());
-                *code = code.start.min(symbol.address)..code.end.max(symbol.range().end);
-            }
-            // Nearly all of a large library is C++.
-            if !table.name_starts_with(entry, "_ZN") {
-                symbols.entry(table.name(entry)).or_insert(symbol);
-            }
-        }
-    }
+    let tables = [image.elf.exported(), image.elf.symbol_table()];
+    let all = || tables.iter().flat_map(|table| table.functions().map(move |entry| (table, entry)));
+    let place = |entry: &Sym64<Le>| image.place(Symbol { address: entry.st_value(Le), size: entry.st_size(Le) });
+    // Nearly all of a large library is C++, and none of that is wanted.
+    let plain = all().filter(|(table, entry)| !table.name_starts_with(entry, "_ZN"));
+    let symbols: FxHashMap<&[u8], Symbol> = plain.map(|(table, entry)| (table.name(entry), place(entry))).collect();
     let lookup = |name: &str| symbols.get(name.as_bytes()).copied();
     let has = |prefix: &str, name: &str| lookup(&format!("{prefix}{name}")).is_some();
     let is_known = |prefix: &str| match prefix {
@@ -125,9 +117,14 @@ pub fn find(module: &Module, is_executable: bool) -> Option<Allocator> {
     if replaces_malloc && !known.is_empty() {
         functions.extend(operators(&symbols));
     }
-    let code = match own_code.filter(|_| !known.is_empty()) {
-        _ if replaces_malloc && !is_executable => Some(module.code.clone()),
-        own_code => own_code,
+    let code = if replaces_malloc && !is_executable {
+        Some(module.code.clone())
+    } else if known.is_empty() {
+        None
+    } else {
+        let is_source = |name: &str| PAGE_SOURCES.iter().any(|part| name.contains(part)) && !name.contains(".cold");
+        let sources = all().filter(|(table, entry)| std::str::from_utf8(table.name(entry)).is_ok_and(is_source));
+        sources.map(|(_, entry)| place(entry).range()).reduce(|a, b| a.start.min(b.start)..a.end.max(b.end))
     };
     let internals = LIBC_INTERNALS.into_iter().filter_map(lookup).collect();
     (!functions.is_empty()).then_some(Allocator { functions, code, internals })

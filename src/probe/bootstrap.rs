@@ -41,17 +41,28 @@ impl Step {
 }
 
 /// Unused executable bytes that can hold the bootstrap.
-pub fn find_padding(modules: &Modules) -> Option<u64> {
-    modules.executable().into_iter().chain(modules.iter()).find_map(|module| {
-        let image = module.image()?;
-        let padding = image.elf.code_padding().find(|padding| padding.end - padding.start >= BOOTSTRAP.len() as u64)?;
-        Some(padding.end.wrapping_add(image.bias) - BOOTSTRAP.len() as u64).filter(|at| module.code.contains(at))
-    })
+pub struct Padding {
+    address: u64,
+    in_file: Vec<u8>,
+}
+
+impl Padding {
+    pub fn find(modules: &Modules) -> Option<Self> {
+        modules.executable().into_iter().chain(modules.iter()).find_map(|module| {
+            let image = module.image()?;
+            let (room, offset) =
+                image.elf.code_padding().find(|(room, _)| room.end - room.start >= BOOTSTRAP.len() as u64)?;
+            let skipped = room.end - room.start - BOOTSTRAP.len() as u64;
+            let rest = image.elf.bytes().get(offset.saturating_add(skipped) as usize..).unwrap_or_default();
+            let in_file = rest.iter().copied().chain(std::iter::repeat(0)).take(BOOTSTRAP.len()).collect();
+            Some(Self { address: (room.start + skipped).wrapping_add(image.bias), in_file })
+                .filter(|it| module.code.contains(&it.address))
+        })
+    }
 }
 
 pub struct Script {
-    /// From `find_padding`.
-    pub padding: u64,
+    pub padding: Padding,
     pub steps: Vec<Step>,
     /// The file holds this many zero bytes, and then `content`.
     pub hole: u64,
@@ -60,10 +71,17 @@ pub struct Script {
 
 /// Runs the script in the target, and returns the file.
 pub fn run(process: &Process, threads: &mut [Thread], script: &Script) -> Result<File> {
-    let padding = script.padding;
-    let text = padding..padding + BOOTSTRAP.len() as u64;
-    if threads.iter().any(|thread| text.contains(&thread.registers.rip)) {
-        bail!(BadMoment("it is stopped half-way through an earlier attach; let it run for a moment"));
+    let padding = script.padding.address;
+    let mut original = process.read_vec(padding, BOOTSTRAP.len())?;
+    if original == BOOTSTRAP {
+        let is_inside = |address: u64| (padding..padding + BOOTSTRAP.len() as u64).contains(&address);
+        let uses_it = |thread: &Thread| {
+            is_inside(thread.registers.rip) || thread.signal_returns(process).any(|(_, to)| is_inside(to))
+        };
+        if threads.iter().any(uses_it) {
+            bail!(BadMoment("it is stopped half-way through an earlier attach; let it run for a moment"));
+        }
+        original.clone_from(&script.padding.in_file);
     }
     // A thread that sleeps in the kernel loses least.
     let candidates = threads.iter_mut().filter(|thread| thread.signal == 0);
@@ -71,7 +89,6 @@ pub fn run(process: &Process, threads: &mut [Thread], script: &Script) -> Result
         candidates.min_by_key(|thread| !thread.is_in_system_call()).ok_or(BadMoment("it keeps taking signals"))?;
     leave_restartable_sequence(process, thread)?;
 
-    let original = process.read_vec(padding, BOOTSTRAP.len())?;
     process.write(padding, &BOOTSTRAP).context("the kernel does not let debuggers write to its code")?;
     let home = thread.registers;
     let file = match start(process, thread, script) {
@@ -122,7 +139,7 @@ fn start(process: &Process, thread: &mut Thread, script: &Script) -> Result<u64>
     let (rsp, mask_at) = (top.wrapping_sub(stack.len() as u64), top.wrapping_sub(size_of_val(&way_home) as u64));
     process.write(rsp, &stack).map_err(|_| BadMoment("its threads have no room on their stacks"))?;
     thread.set_registers(Registers {
-        rip: script.padding,
+        rip: script.padding.address,
         rsp,
         rbx: mask_at,
         orig_rax: u64::MAX,

@@ -3,8 +3,8 @@
 use crate::target::Memory;
 use crate::target::elf::Symbol;
 use iced_x86::{
-    BlockEncoder, BlockEncoderOptions, Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionBlock,
-    Mnemonic,
+    BlockEncoder, BlockEncoderOptions, Code, Decoder, DecoderOptions, FlowControl, IcedError, Instruction,
+    InstructionBlock, MemoryOperand, Mnemonic, Register,
 };
 
 pub const JUMP_SIZE: usize = 5;
@@ -53,8 +53,11 @@ impl Detour {
                     false => return Err("it is shorter than a jump"),
                 },
                 FlowControl::Interrupt => return Err("a debugger has a breakpoint there"),
-                // Either would leave a way back into the bytes that we replace.
-                FlowControl::Call | FlowControl::IndirectCall => return Err("it begins with a call"),
+                FlowControl::Call if instruction.is_call_near() => displaced.push(instruction),
+                // These could return into the bytes that we replace.
+                FlowControl::Call | FlowControl::IndirectCall => {
+                    return Err("it begins with a system call or an indirect call");
+                }
                 FlowControl::Exception | FlowControl::XbeginXabortXend => return Err("its first bytes are not code"),
                 _ => displaced.push(instruction),
             }
@@ -71,9 +74,8 @@ impl Detour {
     pub fn relocate(&self, address: u64) -> Result<Relocated, Declined> {
         const UNMOVABLE: Declined = "its first instructions cannot be moved";
         let mut instructions = self.displaced.clone();
-        if let Some(last) = self.displaced.last().filter(|last| !ends_flow(last)) {
-            instructions.push(Instruction::with_branch(Code::Jmp_rel32_64, last.next_ip()).map_err(|_| UNMOVABLE)?);
-        }
+        let last = instructions.pop().ok_or(UNMOVABLE)?;
+        instructions.extend(with_way_on(last).map_err(|_| UNMOVABLE)?);
         let block = InstructionBlock::new(&instructions, address);
         let encoded = BlockEncoder::encode(64, block, BlockEncoderOptions::RETURN_NEW_INSTRUCTION_OFFSETS)
             .map_err(|_| UNMOVABLE)?;
@@ -81,6 +83,25 @@ impl Detour {
         let moves = pairs.map(|(old, offset)| (offset != u32::MAX).then(|| (old.ip(), address + u64::from(offset))));
         Ok(Relocated { code: encoded.code_buffer, moves: moves.collect::<Option<_>>().ok_or(UNMOVABLE)? })
     }
+}
+
+/// The last displaced instruction, followed by what leads back into its function.
+fn with_way_on(last: Instruction) -> Result<Vec<Instruction>, IcedError> {
+    let (jump, next) = (|to| Instruction::with_branch(Code::Jmp_rel32_64, to), last.next_ip());
+    Ok(if last.is_call_near() {
+        // The callee must find the function's own return address, for which there are unwind tables.
+        let upper_half = MemoryOperand::with_base_displ(Register::RSP, 4);
+        let push = Instruction::with1(Code::Pushq_imm32, next as i32)?;
+        vec![
+            push,
+            Instruction::with2(Code::Mov_rm32_imm32, upper_half, (next >> 32) as u32)?,
+            jump(last.near_branch_target())?,
+        ]
+    } else if ends_flow(&last) {
+        vec![last]
+    } else {
+        vec![last, jump(next)?]
+    })
 }
 
 /// Where a function may go without leaving a frame: the targets of its jumps, and the pointers that it loads.
@@ -153,7 +174,10 @@ mod tests {
         assert!(plan(&[0xc3, 0x90, 0x90, 0x90, 0x90], 1).is_ok());
         assert_eq!(plan(&[0xc3, 0x55, 0x55, 0x55, 0x55], 1).unwrap_err(), "it is shorter than a jump");
         assert_eq!(plan(&[0xcc, 0x55, 0x55, 0x55, 0x55], 5).unwrap_err(), "a debugger has a breakpoint there");
-        assert_eq!(plan(&[0x55, 0x0f, 0x05, 0x55, 0x55], 5).unwrap_err(), "it begins with a call");
+        assert_eq!(
+            plan(&[0x55, 0x0f, 0x05, 0x55, 0x55], 5).unwrap_err(),
+            "it begins with a system call or an indirect call"
+        );
         assert_eq!(plan(&[0xe9, 0, 0, 0, 0, 0x55], 99).unwrap_err(), "another tool has patched it");
         let looping = [0x55, 0x53, 0x50, 0x51, 0x52, 0xeb, 0xfa];
         assert_eq!(plan(&looping, 7).unwrap_err(), "it branches into its own first bytes");

@@ -69,8 +69,11 @@ impl Plan {
                 plan.add_family(&memory, module, functions.collect());
             };
             let (is_libc, is_loader) = (find("__libc_start_main").is_some(), find("_dl_debug_state").is_some());
-            if is_libc {
+            // tcmalloc brings its own.
+            if find("mmap").is_some() && find("munmap").is_some() {
                 add(&MAPPINGS);
+            }
+            if is_libc {
                 add(&[("exit", Kind::Exit), ("prctl", Kind::Prctl), ("syscall", Kind::Syscall)]);
             }
             if is_loader {

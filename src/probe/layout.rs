@@ -63,10 +63,10 @@ pub mod channel {
     pub const MAILBOXES: u64 = PROCESSOR_DOORBELLS + 4 * PROCESSORS;
     pub const MAILBOX_COUNT: u64 = 256;
 
-    /// A byte for each 256 bytes of address, modulo its size: non-zero if a sampled block may start there.
+    /// A byte for each 64 bytes of address, modulo its size: non-zero if a sampled block may start there.
     /// A finer one would take more of the cache than its fewer false alarms save.
     pub const FILTER: u64 = MAILBOXES + MAILBOX_COUNT * mailbox::SIZE;
-    pub const FILTER_SHIFT: u64 = 8;
+    pub const FILTER_SHIFT: u64 = 6;
     pub const FILTER_SIZE: u64 = 1 << 18;
 
     /// The sampled addresses. Each lies within `TABLE_WINDOW` entries after its hash.

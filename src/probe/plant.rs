@@ -1,26 +1,22 @@
 //! Plants and removes the probes. After every single write the target is in a state that runs correctly.
 
 use super::allocators;
-use super::bootstrap::{self, Script, Step};
+use super::bootstrap::{self, Padding, Script, Step};
 use super::channel::{Channel, Switch};
 use super::entry_points::{self, Plan};
 use super::island::{Commons, Hook, Island, Leftovers, Patch};
 use super::layout::{channel, island, state};
 use super::placement::{FreeSpace, is_within_reach};
 use crate::pyframes::Runtime;
-use crate::target::memory::words;
+use crate::target::Process;
 use crate::target::modules::{Module, Modules, Target};
-use crate::target::stop::{BadMoment, Thread, while_stopped};
-use crate::target::{Memory, Process};
+use crate::target::stop::{Thread, while_stopped};
 use anyhow::{Context, Result, bail};
 use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_FIXED_NOREPLACE, MAP_PRIVATE, MAP_SHARED, PROT_EXEC, PROT_READ, PROT_WRITE};
 use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
-
-/// How much of each stack is searched for the frames of running signal handlers.
-const SIGNAL_FRAME_SEARCH: usize = 32 << 10;
 
 pub struct Probes {
     target: Arc<Target>,
@@ -204,7 +200,7 @@ fn prepare(modules: &Modules, python: Option<&Runtime>, new_channel: bool) -> Re
             islands.push(island);
         }
     }
-    let padding = bootstrap::find_padding(modules).context("its code has no padding to start from")?;
+    let padding = Padding::find(modules).context("its code has no padding to start from")?;
     Ok(Preparation {
         plan,
         leftovers,
@@ -248,14 +244,8 @@ fn move_out_of_the_way(process: &Process, thread: &mut Thread, moves: &[(u64, u6
     if let Some(rip) = moved(thread.registers.rip) {
         thread.set_registers(libc::user_regs_struct { rip, ..thread.registers })?;
     }
-    // A running signal handler returns to the address in its frame, where flags and the code segment follow it.
-    const USER_CODE_SEGMENT: u64 = 0x33;
-    let bottom = thread.registers.rsp & !7;
-    let stack: Vec<u64> = words(&process.read_up_to(bottom, SIGNAL_FRAME_SEARCH)).collect();
-    for (saved, at) in stack.windows(3).zip((bottom..).step_by(8)) {
-        if let Some(rip) = (saved[2] & 0xffff == USER_CODE_SEGMENT).then(|| moved(saved[0])).flatten() {
-            process.write(at, &rip.to_le_bytes()).map_err(|_| BadMoment("a signal handler is in the way"))?;
-        }
+    for (slot, rip) in thread.signal_returns(process).filter_map(|(slot, to)| Some((slot, moved(to)?))) {
+        process.write(slot, &rip.to_le_bytes()).context("a signal handler is in the way")?;
     }
     Ok(())
 }

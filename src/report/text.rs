@@ -50,7 +50,7 @@ pub fn overview(process: &Process) -> String {
 pub fn small_print(analysis: &Analysis) -> String {
     let quality = &analysis.quality;
     format!(
-        "{} samples in {}; they held threads up for {:.2}% of that time. ± is a 95% range.",
+        "{} samples in {}; waiting for them cost all threads together {:.2}% of that time. ± is a 95% range.",
         count(quality.samples),
         time(quality.elapsed_ms),
         100.0 * quality.overhead

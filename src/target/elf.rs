@@ -76,11 +76,11 @@ impl Elf {
         })
     }
 
-    /// The padding between the end of each code segment and the end of its last page.
-    pub fn code_padding(&self) -> impl Iterator<Item = Range<u64>> {
+    /// The padding between the end of each code segment and the end of its last page, and its offset in the file.
+    pub fn code_padding(&self) -> impl Iterator<Item = (Range<u64>, u64)> {
         self.code_segments().filter_map(|segment| {
             let end = segment.p_vaddr(Le).checked_add(segment.p_memsz(Le))?;
-            Some(end..end.checked_next_multiple_of(PAGE)?)
+            Some((end..end.checked_next_multiple_of(PAGE)?, segment.p_offset(Le).checked_add(segment.p_memsz(Le))?))
         })
     }
 
@@ -181,6 +181,10 @@ impl<'a> SymbolTable<'a> {
         std::ffi::CStr::from_bytes_until_nul(rest).map_or(&[], |name| name.to_bytes())
     }
 
+    pub fn functions(&self) -> impl Iterator<Item = &'a Sym64<Le>> + use<'a> {
+        self.symbols.iter().filter(|symbol| symbol.st_type() == elf::STT_FUNC && !symbol.is_undefined(Le))
+    }
+
     pub fn name_starts_with(&self, symbol: &Sym64<Le>, prefix: &str) -> bool {
         self.names.get(symbol.st_name(Le) as usize..).is_some_and(|name| name.starts_with(prefix.as_bytes()))
     }
@@ -221,7 +225,7 @@ mod tests {
             if let Some(elf) = Elf::parse(bytes, 0) {
                 let _ = (elf.export("malloc"), elf.symbol_table().find("main"), elf.code_address(0x30000));
                 prop_assert!(size_of_val(elf.exported().symbols) <= elf.bytes().len());
-                prop_assert!(elf.code_padding().all(|padding| padding.end - padding.start < PAGE));
+                prop_assert!(elf.code_padding().all(|(padding, _)| padding.end - padding.start < PAGE));
             }
         }
     }

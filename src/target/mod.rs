@@ -12,6 +12,7 @@ pub mod process;
 pub mod residency;
 pub mod seccomp;
 pub mod shared_words;
+pub mod signal_frames;
 pub mod stop;
 
 pub use memory::{Fault, Memory};

@@ -1,7 +1,9 @@
 //! Holds every thread of a process still for a moment. No tracer stays attached afterwards.
 
+use super::memory::Snapshot;
 use super::process::{Refusal, tracer};
-use super::{Process, permission};
+use super::signal_frames::signal_frames;
+use super::{Memory, Process, permission};
 use crate::sys::{self, Stop};
 use anyhow::{Context, Result, anyhow, bail};
 use libc::user_regs_struct as Registers;
@@ -14,6 +16,9 @@ use std::time::{Duration, Instant};
 /// How long stopped threads wait for the others. A thread deep in the kernel cannot stop.
 const GATHERING: Duration = Duration::from_millis(40);
 const PATIENCE: Duration = Duration::from_secs(10);
+
+/// How much of each stack is searched for the frames of running signal handlers.
+const SIGNAL_FRAME_SEARCH: usize = 32 << 10;
 
 /// The kernel's own result for "run this call again, unless a signal handler runs first".
 const ERESTARTNOHAND: i64 = -514;
@@ -71,6 +76,12 @@ impl Thread {
 
     pub fn is_in_system_call(&self) -> bool {
         self.registers.orig_rax as i64 >= 0
+    }
+
+    /// Where running signal handlers will return to, and where on the stack each address is kept.
+    pub fn signal_returns(&self, memory: &impl Memory) -> impl Iterator<Item = (u64, u64)> {
+        let stack = Snapshot::take(memory, self.registers.rsp & !7, SIGNAL_FRAME_SEARCH);
+        signal_frames(&stack).into_iter().map(|frame| (frame.pc_slot, frame.pc))
     }
 
     /// Whether the stop cut a system call short.

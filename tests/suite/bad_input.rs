@@ -32,10 +32,6 @@ fn idle() -> (Program, Built) {
     (Program::native(&built.path), built)
 }
 
-fn was_never_touched(program: &Program) -> bool {
-    !fs::read_to_string(format!("/proc/{}/maps", program.pid)).unwrap().contains("memfd:memattach")
-}
-
 #[test]
 fn no_such_process() {
     assert_refused(&mut attach(i32::MAX), "no such process", "`ps`");
@@ -76,7 +72,7 @@ fn another_users_process() {
     fs::set_permissions(built.folder.path(), fs::Permissions::from_mode(0o755)).unwrap();
     let mut command = Command::new(copy);
     assert_refused(command.arg(program.pid.to_string()).uid(NOBODY).gid(NOBODY), "permission denied", "sudo memattach");
-    assert!(was_never_touched(&program));
+    assert!(program.was_never_touched());
 }
 
 #[test]
@@ -84,7 +80,7 @@ fn a_traced_process() {
     let (program, _built) = idle();
     ptrace::seize(Pid::from_raw(program.pid), ptrace::Options::empty()).unwrap();
     assert_refused(&mut attach(program.pid), "is already tracing it", "Detach");
-    assert!(was_never_touched(&program));
+    assert!(program.was_never_touched());
 }
 
 #[test]
@@ -125,7 +121,7 @@ fn an_output_folder_that_cannot_be_used() {
     fs::write(built.folder.path().join("summary.json"), "mine").unwrap();
     assert_refused(attach(program.pid).arg("-o").arg(built.folder.path()), "already holds a capture", "--overwrite");
     assert_eq!(fs::read(built.folder.path().join("summary.json")).unwrap(), b"mine");
-    assert!(was_never_touched(&program));
+    assert!(program.was_never_touched());
 
     run(attach(program.pid).arg("-o").arg(built.folder.path()).args(["--tag", "second"]));
     run(attach(program.pid).arg("-o").arg(built.folder.path()).arg("--overwrite"));

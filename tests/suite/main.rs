@@ -2,9 +2,18 @@
 
 mod allocators;
 mod bad_input;
+mod doctor;
+mod environments;
 mod findings;
+mod guest;
 mod lifecycle;
 mod native_stacks;
+mod neighbours;
+mod other_allocators;
+mod page_faults;
 mod python_stacks;
 mod recordings;
+mod seccomp;
 mod support;
+mod targets;
+mod torture;

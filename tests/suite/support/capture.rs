@@ -143,6 +143,11 @@ impl Stacks {
         self.through(function).map(|(_, bytes)| bytes).sum()
     }
 
+    /// Without what is estimated from page faults.
+    pub fn calls_only(&self) -> Self {
+        Self(self.0.iter().filter(|(frames, _)| !frames.last().unwrap().contains("page faults")).cloned().collect())
+    }
+
     pub fn total(&self) -> f64 {
         self.0.iter().map(|(_, bytes)| bytes).sum()
     }

@@ -52,13 +52,17 @@ pub struct Built {
 
 /// Optimised, and so without frame pointers.
 pub fn compile(name: &str, flags: &[&str]) -> Built {
+    let compiler = [(".rs", "rustc"), (".cpp", "c++")].into_iter().find(|(ending, _)| name.ends_with(ending));
+    compile_with(compiler.map_or("cc", |(_, compiler)| compiler), name, flags)
+}
+
+pub fn compile_with(compiler: &str, name: &str, flags: &[&str]) -> Built {
     let (stem, language) = name.split_once('.').unwrap();
     let folder = TempDir::new().unwrap();
     let path = folder.path().join(stem);
-    let (compiler, standard): (_, &[&str]) = match language {
-        "rs" => ("rustc", &["-O", "-g", "--edition=2024"]),
-        "cpp" => ("c++", &["-O2", "-g", "-pthread", "-Wall", "-Werror"]),
-        _ => ("cc", &["-O2", "-g", "-pthread", "-Wall", "-Werror"]),
+    let standard: &[&str] = match language {
+        "rs" => &["-O", "-g", "--edition=2024"],
+        _ => &["-O2", "-g", "-pthread", "-Wall", "-Werror"],
     };
     run(Command::new(compiler).args(standard).arg(fixture(name)).args(flags).arg("-o").arg(&path));
     Built { path, folder }
@@ -68,6 +72,11 @@ pub fn compile(name: &str, flags: &[&str]) -> Built {
 pub fn assert_near(found: f64, expected: f64, what: &str) {
     // More than five standard errors of the largest sampling error in these tests.
     assert!((found / expected - 1.0).abs() < 0.3, "{what}: {:.1} MiB, not {:.1} MiB", found / MIB, expected / MIB);
+}
+
+/// Root, with CAP_SYS_ADMIN.
+pub fn is_privileged() -> bool {
+    Command::new("unshare").args(["-m", "true"]).output().is_ok_and(|output| output.status.success())
 }
 
 /// Says so past the test runner's capture. CI may skip nothing.

@@ -62,6 +62,10 @@ impl Program {
         kill(Pid::from_raw(self.pid), signal).unwrap();
     }
 
+    pub fn was_never_touched(&self) -> bool {
+        !fs::read_to_string(format!("/proc/{}/maps", self.pid)).unwrap().contains("memfd:memattach")
+    }
+
     pub fn await_state(&self, state: char) {
         await_state(self.pid, state);
     }

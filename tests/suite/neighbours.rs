@@ -1,0 +1,86 @@
+//! Other tools beside memattach, and trouble on memattach's own side.
+
+use crate::support::*;
+use nix::sys::signal::Signal;
+use std::process::Command;
+
+const HELD: f64 = 68.0 * MIB;
+
+#[test]
+fn gdb_and_py_spy_work_during_a_recording() {
+    let mut program = Program::python(python("3.12"), "orders.py");
+    let (pid, code) = (program.pid.to_string(), code_bytes(program.pid));
+    let capture = record(&mut program, |program| {
+        assert!(
+            run(Command::new("gdb").args(["-batch", "-nx", "-ex", "backtrace", "-p", &pid])).contains("Py_BytesMain")
+        );
+        assert!(run(Command::new(installed("tools/bin/py-spy")).args(["dump", "--pid", &pid])).contains("orders.py"));
+        program.order("hold()");
+    });
+    assert_near(capture.live().bytes_in("hold"), HELD, "afterwards");
+    assert_eq!(code_bytes(program.pid), code);
+}
+
+#[test]
+fn tracemalloc_may_start_and_stop_at_any_time() {
+    for version in ["3.9", "3.13"] {
+        let mut program = Program::python(python(version), "orders.py");
+        program.order("import tracemalloc");
+        let steps = ["tracemalloc.start()", "pass", "tracemalloc.stop()", "pass"];
+        for step in steps {
+            let capture = record(&mut program, |program| program.order(&format!("{step}; hold(); hold(); kept.pop()")));
+            let objects: f64 = capture
+                .live()
+                .0
+                .iter()
+                .filter(|(frames, _)| frames.last().unwrap() == "pymalloc")
+                .map(|(_, bytes)| bytes)
+                .sum();
+            assert_near(objects, 64.0 * MIB, &format!("{step} on {version}"));
+            program.order("assert not tracemalloc.is_tracing() or tracemalloc.get_traced_memory()[0] > 60e6");
+        }
+    }
+}
+
+#[test]
+fn what_is_freed_while_memattach_is_stopped_is_no_leak() {
+    let built = compile("allocators.c", &[]);
+    let mut program = Program::native(&built.path);
+    let recorder = Recorder::attach(program.pid);
+    program.order("small_malloc");
+    recorder.signal(Signal::SIGSTOP);
+    await_state(recorder.pid(), 'T');
+    ["release", "by_calloc"].into_iter().for_each(|order| program.order(order));
+    recorder.signal(Signal::SIGCONT);
+    let capture = recorder.interrupt();
+    assert!(
+        capture.warnings().contains("stopped or starved") && capture.summary["sampling"]["lost"] == 1,
+        "{}",
+        capture.text
+    );
+    assert_eq!(capture.live().calls_only().bytes_in("small_malloc"), 0.0);
+}
+
+#[test]
+fn a_full_disk_costs_the_files_but_not_the_summary() {
+    if !is_privileged() {
+        return skip("mounting a small disk takes CAP_SYS_ADMIN");
+    }
+    let program = Program::start(Command::new(python("3.12")).arg(fixture("habits.py")).arg("leak"));
+    let (folder, code) = (tempfile::tempdir().unwrap(), code_bytes(program.pid));
+    let script = r#"mount -t tmpfs -o size=4k tmpfs "$1" && exec "$0" $2 --duration 3 -o "$1""#;
+    let mut command = Command::new("unshare");
+    let output = command
+        .args(["-m", "sh", "-c", script])
+        .arg(memattach().get_program())
+        .arg(folder.path())
+        .arg(program.pid.to_string())
+        .output()
+        .unwrap();
+    let (summary, errors) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+    assert!(
+        output.status.code() == Some(1) && errors.contains("No space left") && summary.starts_with("Memory is growing"),
+        "{errors}"
+    );
+    assert_eq!(code_bytes(program.pid), code);
+}

@@ -1,0 +1,91 @@
+//! Growth that calls no allocator, and recording without probes.
+
+use crate::support::*;
+use serde_json::Value;
+use std::process::Command;
+
+fn observe(program: &Program, recorder: &mut Command) -> Capture {
+    Recorder::start(recorder.arg(program.pid.to_string()).args(["--duration", "3"])).finish()
+}
+
+fn rise(capture: &Capture) -> f64 {
+    let rss = &capture.summary["processes"][0]["rss"];
+    rss["end"].as_f64().unwrap() - rss["start"].as_f64().unwrap()
+}
+
+#[track_caller]
+fn problem(capture: &Capture) -> &Value {
+    assert!(capture.has_problem(), "{}", capture.text);
+    &capture.summary["findings"][0]
+}
+
+/// A memattach to which `perf_event_open` is refused, as under Docker.
+fn without_perf(sandbox: &Built) -> Command {
+    let mut command = Command::new(&sandbox.path);
+    command.args(["refuse", "perf_event_open"]).arg(memattach().get_program());
+    command
+}
+
+#[test]
+fn first_touch_and_raw_mappings_are_charged_beside_a_leak() {
+    let built = compile("silent_growth.c", &[]);
+    let capture = observe(&Program::start(Command::new(&built.path).arg("old raw leak")), &mut memattach());
+    let live = capture.live();
+    for (function, innermost) in
+        [("fill_old", "[first touch, estimated"), ("map_raw", "[new pages, estimated"), ("leak", "malloc")]
+    {
+        assert!((0.2..0.5).contains(&(live.bytes_in(function) / rise(&capture))), "{function}: {}", capture.text);
+        assert!(live.largest_in(function).last().unwrap().starts_with(innermost), "{function}");
+    }
+    assert_eq!(capture.findings("first-touch")[0]["from_page_faults"], true);
+}
+
+#[test]
+fn a_python_line_that_fills_an_old_reservation_is_named() {
+    for version in ["3.9", "3.14"] {
+        let program = Program::start(Command::new(python(version)).arg(fixture("habits.py")).arg("fill"));
+        let capture = observe(&program, &mut memattach());
+        let finding = problem(&capture);
+        assert!(
+            finding["kind"] == "first-touch" && finding["site"]["line"] == line_of("habits.py", "# fills"),
+            "{}",
+            capture.text
+        );
+    }
+}
+
+#[test]
+fn without_probes_nothing_is_changed_and_a_leak_is_still_found() {
+    let program = Program::start(Command::new(python("3.12")).arg(fixture("habits.py")).arg("leak"));
+    let capture = observe(&program, memattach().arg("--no-probes"));
+    assert!(program.was_never_touched() && capture.warnings().contains("estimated from page faults"));
+    assert_eq!(problem(&capture)["site"]["line"], line_of("habits.py", "# leaks"));
+    assert!((0.5..1.5).contains(&(capture.live().total() / rise(&capture))), "{}", capture.text);
+}
+
+#[test]
+fn without_probes_churn_is_no_leak() {
+    for habit in ["churn", "sawtooth"] {
+        let program = Program::start(Command::new(python("3.12")).arg(fixture("habits.py")).arg(habit));
+        let capture = observe(&program, memattach().arg("--no-probes"));
+        assert!(!capture.has_problem(), "{}", capture.text);
+    }
+}
+
+#[test]
+fn polling_stands_in_for_perf() {
+    let (built, sandbox) = (compile("silent_growth.c", &[]), compile("sandbox.c", &["-lseccomp"]));
+    for (way, kind, function) in [("old", "first-touch", "fill_old"), ("raw", "growth", "map_raw")] {
+        let capture = observe(&Program::start(Command::new(&built.path).arg(way)), &mut without_perf(&sandbox));
+        assert_eq!(problem(&capture)["kind"], kind, "{}", capture.text);
+        assert!(capture.live().bytes_in(function) > 0.5 * capture.live().total(), "{}", capture.text);
+    }
+}
+
+#[test]
+fn a_stripped_static_program_falls_back() {
+    let built = compile("silent_growth.c", &["-static", "-s"]);
+    let capture = observe(&Program::start(Command::new(&built.path).arg("leak")), &mut memattach());
+    assert!(capture.warnings().contains("no allocator that can be probed"), "{}", capture.text);
+    assert!(problem(&capture)["site"]["function"].as_str().unwrap().starts_with("silent_growth+0x"));
+}

@@ -1,0 +1,18 @@
+//! The short, seeded torture run. `scripts/torture` is the long one.
+
+use crate::support::*;
+use std::process::Command;
+
+macro_rules! trials {
+    ($($trial:ident),*) => {$(
+        #[test]
+        fn $trial() {
+            let mut command = Command::new(python_with_torch());
+            command.arg(root().join("torture/torture.py")).arg(memattach().get_program()).args(["--trials", stringify!($trial)]);
+            let outcome = run(command.args(["--cycles=40", "--kills=60", "--stride=3", "--training-steps=300"]));
+            assert!(outcome.starts_with(stringify!($trial)), "{outcome}");
+        }
+    )*};
+}
+
+trials!(cycles, random_kills, stepwise_kills, stopped_recorder, stopped_victim, large_victim, training);

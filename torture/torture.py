@@ -1,0 +1,262 @@
+"""Attaches to programs that check themselves, and kills, stops and starves memattach meanwhile."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import json
+import os
+import random
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).resolve().parent
+ALLOCATORS = ["libjemalloc.so.2", "libtcmalloc_minimal.so.4"]
+SIGNAL_STATE = ("SigIgn", "SigCgt", "TracerPid")
+
+
+class Victim:
+    def __init__(self, command: Sequence[str | Path], **environment: str) -> None:
+        pipe = subprocess.PIPE
+        self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=os.environ | environment)
+        self.pid = self.process.pid
+        self.folder = Path(f"/proc/{self.pid}")
+        assert self.read().startswith("READY")
+
+    def tell(self, line: str = "") -> None:
+        print(line, file=self.process.stdin, flush=True)
+
+    def has_spoken(self, patience: float = 0) -> bool:
+        assert self.process.stdout
+        return bool(select.select([self.process.stdout], [], [], patience)[0])
+
+    def read(self) -> str:
+        assert self.process.stdout and self.has_spoken(120), "the victim hangs"
+        line: str = self.process.stdout.readline()
+        assert line and not line.startswith("BAD"), f"the victim was harmed: {line or self.process.wait()}"
+        return line.strip()
+
+    def check(self, order: str = "") -> int:
+        """Returns how often epoll_wait has been interrupted so far."""
+        self.tell(order)
+        return int(self.read().split()[1])
+
+    def maps(self) -> list[str]:
+        return (self.folder / "maps").read_text().splitlines()
+
+    def our_mappings(self) -> int:
+        return len({line for line in self.maps() if "memfd:memattach" in line})
+
+    def fingerprint(self) -> dict[str, object]:
+        """What must be as before: code, descriptors and signal state."""
+        self.check("hold")
+        found: dict[str, object] = {"descriptors": sorted(os.listdir(self.folder / "fd"))}
+        status = (self.folder / "status").read_text().splitlines()
+        found["signals"] = [line for line in status if line.startswith(SIGNAL_STATE)]
+        with open(self.folder / "mem", "rb", buffering=0) as memory:
+            for line in self.maps():
+                if " r-xp " in line and "memfd:memattach" not in line:
+                    start, end = (int(address, 16) for address in line.split()[0].split("-"))
+                    found[line] = zlib.crc32(os.pread(memory.fileno(), end - start, start))
+        self.tell()
+        return found
+
+    def states(self) -> set[str]:
+        return {(task / "stat").read_text().rsplit(")")[-1].split()[0] for task in (self.folder / "task").iterdir()}
+
+    def __enter__(self) -> Victim:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.process.kill()
+        self.process.wait()
+
+
+class Torture:
+    def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
+        self.options, self.scratch, self.random = options, scratch, random.Random(options.seed)
+        for source, flags in [("victim.cpp", []), ("library.c", ["-shared"]), ("die_at_step.c", ["-shared"])]:
+            compiler = "c++" if source.endswith(".cpp") else "cc"
+            output = scratch / Path(source).stem
+            subprocess.run([compiler, "-O2", "-fPIC", "-pthread", *flags, HERE / source, "-o", output], check=True)
+
+    def victim(self, *scale: str, **environment: str) -> Victim:
+        command: list[str | Path] = [self.scratch / "victim", str(self.options.seed), self.scratch / "library", *scale]
+        return Victim(command, **environment)
+
+    def start(self, victim: Victim, seconds: float, **environment: str) -> subprocess.Popen[str]:
+        command = [self.options.memattach, str(victim.pid), "--duration", str(seconds)]
+        command += ["--overwrite", "-o", self.scratch / "capture"]
+        quiet, pipe = subprocess.DEVNULL, subprocess.PIPE
+        return subprocess.Popen(command, stdout=quiet, stderr=pipe, text=True, env=os.environ | environment)
+
+    def finish(self, recorder: subprocess.Popen[str]) -> Any:
+        errors = recorder.communicate(timeout=120)[1]
+        assert recorder.returncode == 0, errors
+        summary = json.loads((self.scratch / "capture/summary.json").read_text())
+        failures = [text for text in summary["warnings"] if "probe" in text]
+        assert not failures, failures
+        return summary
+
+    def record(self, victim: Victim, seconds: float = 0.04) -> Any:
+        return self.finish(self.start(victim, seconds))
+
+    def cycles(self) -> str:
+        longest = 0.0
+        for preload, count in [("", self.options.cycles)] + [(name, self.options.cycles // 5) for name in ALLOCATORS]:
+            with self.victim(LD_PRELOAD=preload, TCMALLOC_LARGE_ALLOC_REPORT_THRESHOLD=str(2**63 - 1)) as victim:
+                before, mappings, samples = victim.fingerprint(), set(), 0
+                for _ in range(count):
+                    sampling = self.record(victim)["sampling"]
+                    samples, longest = samples + sampling["samples"], max(longest, sampling["longest_pause_seconds"])
+                    assert victim.check() == 0, "epoll_wait was interrupted"
+                    mappings.add(victim.our_mappings())
+                assert victim.fingerprint() == before and len(mappings) == 1 and samples > count
+        return (
+            f"{self.options.cycles} cycles, and a fifth of that on two other allocators; longest pause {longest:.3f} s"
+        )
+
+    def random_kills(self) -> str:
+        strays, left = 0, self.options.kills
+        while left > 0:
+            # New victims too, since a first attach does more than a later one.
+            with self.victim() as victim:
+                before = victim.fingerprint()
+                for _ in range(min(left, 10)):
+                    recorder = self.start(victim, 0.04)
+                    # Planting is at the start, so favour that.
+                    time.sleep(self.random.uniform(0, self.random.choice([0.03, 0.12])))
+                    recorder.kill()
+                    recorder.communicate()
+                    victim.check()
+                self.record(victim)
+                assert victim.fingerprint() == before
+                strays, left = strays + victim.check(), left - 10
+        return f"{self.options.kills} kills; epoll_wait returned EINTR {strays} times"
+
+    def stepwise_kills(self) -> str:
+        strays, survivals, killer = 0, 0, str(self.scratch / "die_at_step")
+        for step in itertools.count(self.random.randrange(self.options.stride) + 1, self.options.stride):
+            with self.victim() as victim:
+                before = victim.fingerprint()
+                # The second time it meets what the first has left.
+                for _ in range(2):
+                    recorder = self.start(victim, 0.02, LD_PRELOAD=killer, DIE_AT_STEP=str(step))
+                    recorder.communicate()
+                    assert recorder.returncode in (0, -signal.SIGKILL)
+                    survivals = survivals + 1 if recorder.returncode == 0 else 0
+                    victim.check()
+                self.record(victim)
+                assert victim.fingerprint() == before, f"step {step}"
+                strays += victim.check()
+            if survivals >= 6:
+                break
+        assert step > 40, "the steps were not counted"
+        return f"one in {self.options.stride} of about {step} steps; epoll_wait returned EINTR {strays} times"
+
+    def stopped_recorder(self) -> str:
+        longest = 0.0
+        for stop in (signal.SIGSTOP, signal.SIGTSTP):
+            with self.victim() as victim:
+                recorder = self.start(victim, 600)
+                assert recorder.stderr and recorder.stderr.readline().startswith("Recording")
+                recorder.send_signal(stop)
+                for _ in range(30):
+                    victim.check()
+                recorder.send_signal(signal.SIGCONT)
+                victim.check()
+                recorder.send_signal(signal.SIGINT)
+                summary = self.finish(recorder)
+                # Outside a terminal's process group, the kernel may discard SIGTSTP.
+                assert stop == signal.SIGTSTP or "stopped or starved" in str(summary["warnings"])
+                assert all(finding["severity"] != "problem" for finding in summary["findings"])
+                longest = max(longest, summary["sampling"]["longest_pause_seconds"])
+        return f"longest pause {longest:.3f} s"
+
+    def stopped_victim(self) -> str:
+        def await_stop(victim: Victim) -> None:
+            deadline = time.monotonic() + 30
+            while victim.states() != {"T"}:
+                assert time.monotonic() < deadline, f"it is not stopped: {victim.states()}"
+
+        with self.victim() as victim:
+            before = victim.fingerprint()
+            for during in (False, True):
+                recorder = self.start(victim, 600) if during else None
+                assert not recorder or recorder.stderr and recorder.stderr.readline().startswith("Recording")
+                os.kill(victim.pid, signal.SIGSTOP)
+                os.waitpid(victim.pid, os.WUNTRACED)
+                if recorder:
+                    recorder.send_signal(signal.SIGINT)
+                self.finish(recorder or self.start(victim, 0.1))
+                await_stop(victim)
+                os.kill(victim.pid, signal.SIGCONT)
+                assert victim.fingerprint() == before
+        return "still stopped afterwards, and resumed correctly"
+
+    def large_victim(self) -> str:
+        with self.victim("500", "2000", "20000") as victim:
+            began = time.perf_counter()
+            recorder = self.start(victim, 600)
+            assert recorder.stderr and recorder.stderr.readline().startswith("Recording")
+            attached = time.perf_counter() - began
+            report = [self.options.memattach, "report", self.scratch / "capture", "--format=folded", "--view=allocated"]
+            deepest, deadline = 0, time.monotonic() + 120
+            while deepest < 2000:
+                assert time.monotonic() < deadline, "the deep stack was not recorded whole"
+                victim.check()
+                time.sleep(1)  # Leaves the processors to the two whose pauses are being measured.
+                stacks = subprocess.run(report, capture_output=True, text=True).stdout.splitlines()
+                deepest = max((stack.count("descend") for stack in stacks), default=0)
+            recorder.send_signal(signal.SIGINT)
+            sampling = self.finish(recorder)["sampling"]
+            victim.check()
+        pause, held = sampling["longest_pause_seconds"], sampling["overhead"]
+        return f"attached in {attached:.2f} s; longest pause {pause:.3f} s; all threads' waits add up to {held:.0%}"
+
+    def training(self) -> str:
+        command: list[str | Path] = [sys.executable, HERE / "train.py", str(self.options.training_steps)]
+        with Victim(command) as unobserved:
+            unobserved.tell()
+            expected = unobserved.read()
+        with Victim(command) as victim:
+            victim.tell()
+            attaches = 0
+            while not victim.has_spoken():
+                recorder = self.start(victim, 0.2)
+                if attaches % 2:
+                    time.sleep(self.random.uniform(0, 0.4))
+                    recorder.kill()
+                recorder.communicate()
+                attaches += 1
+            assert victim.read() == expected and attaches >= 2
+        return f"weights equal bit for bit after {attaches} attaches, half of them killed"
+
+
+def main() -> None:
+    trials = ["cycles", "random_kills", "stepwise_kills", "stopped_recorder", "stopped_victim", "large_victim"]
+    trials += ["training"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("memattach", type=Path)
+    parser.add_argument("--trials", nargs="+", choices=trials, default=trials)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--cycles", type=int, default=1000)
+    parser.add_argument("--kills", type=int, default=1000)
+    parser.add_argument("--stride", type=int, default=1, help="kill at every this many steps")
+    parser.add_argument("--training-steps", type=int, default=2000)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        torture = Torture(options, Path(scratch))
+        for trial in options.trials:
+            print(f"{trial}: {getattr(torture, trial)()}", flush=True)
+
+
+main()
