@@ -205,7 +205,9 @@ impl Case<'_> {
         let advice =
             "Nothing to do: untouched pages are free. They become real memory only when the program writes to them.";
         let is_large = untouched.at_least() >= SMALLEST_RESERVATION && untouched.bytes >= 0.25 * requested.bytes;
-        is_large.then(|| self.note(Kind::Reserved, untouched, message(), advice))
+        // If the line has filled that much before, this is a temporary that was caught half-way.
+        let gets_filled = self.trend.high(0.0, 1.0) >= 0.75 * requested.bytes;
+        (is_large && !gets_filled).then(|| self.note(Kind::Reserved, untouched, message(), advice))
     }
 
     fn churn(&self) -> Option<Finding> {

@@ -1,6 +1,6 @@
 //! Keeps finding out how much of each large live block takes memory, within a small share of one processor.
 
-use super::books::Books;
+use super::books::{Block, Books};
 use super::events::BlockId;
 use crate::target::residency::Pagemap;
 use crate::target::{PAGE, Process};
@@ -111,14 +111,15 @@ impl<'a> Weigher<'a> {
 
     /// Every live block once more, the largest first and more closely, for as long as time allows.
     pub fn weigh_all(&mut self, books: &Books) -> Vec<(BlockId, f64)> {
-        let live =
-            |appointment: Reverse<Appointment>| Some((appointment.0.id, books.block(appointment.0.id)?.range.clone()));
+        let live = |appointment: Reverse<Appointment>| Some((appointment.0.id, books.block(appointment.0.id)?));
         let mut blocks: Vec<_> = self.calendar.drain().filter_map(live).collect();
-        blocks.sort_by_key(|(_, range)| Reverse(range.end - range.start));
+        blocks.sort_by_key(|(_, block)| Reverse(block.range.end - block.range.start));
         let began = Instant::now();
-        let weigh = |(id, range)| {
+        let weigh = |(id, block): (BlockId, &Block)| {
             let most_pages = if began.elapsed() < CLOSING_TIME / 2 { CLOSING_PAGES } else { QUICK_PAGES };
-            Some((id, self.weigh(range, most_pages)?))
+            let share = self.weigh(block.range.clone(), most_pages)?;
+            // Frees are no longer followed, so a block that has lost all its pages has most likely just been freed.
+            (share > 0.0 || block.is_page || !block.is_weighed).then_some((id, share))
         };
         blocks.into_iter().take_while(|_| began.elapsed() < CLOSING_TIME).filter_map(weigh).collect()
     }

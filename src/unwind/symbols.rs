@@ -16,6 +16,9 @@ use std::sync::Arc;
 /// Compressed debug sections must be unpacked into our own memory, which the target may need more.
 const LARGEST_UNPACKED_SECTION: u64 = 256 << 20;
 
+/// A program that loads and unloads a library for ever must not use up our mappings.
+const MOST_MODULES: usize = 4096;
+
 type Reader = EndianReader<LittleEndian, StableBytes>;
 
 /// A function, and the line in it where known.
@@ -45,6 +48,9 @@ struct Functions(Vec<(u64, u32)>);
 impl Symbolizer {
     /// The calls in progress at a linked address, innermost first. There is always at least one.
     pub fn places(&mut self, files: &Files, module: &Module, address: u64) -> Vec<Place> {
+        if self.modules.len() > MOST_MODULES {
+            self.modules.clear();
+        }
         let names = self.modules.entry(module.id).or_insert_with(|| Names::load(files, module)).as_ref();
         let mut places = names.and_then(|names| names.debug_places(address)).unwrap_or_default();
         let mut outermost = places.pop().unwrap_or_default();

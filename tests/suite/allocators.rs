@@ -27,8 +27,8 @@ fn each_entry_point_counts_its_bytes_once() {
     ] {
         let capture = record(&mut Program::native(&built.path), |program| program.order(order));
         let requested = capture.stacks(&["--measure", "requested"]);
-        assert_near(requested.total(), HELD, order);
-        assert_near(capture.live().bytes_in(order), HELD, order);
+        assert_near(requested.measure_all(), HELD, order);
+        assert_near(capture.live().measure(order), HELD, order);
         assert!(requested.largest_in(order).last().unwrap().contains(allocator), "{order}");
     }
 }
@@ -40,8 +40,8 @@ fn freed_blocks_leave_live_but_stay_in_peak_and_allocated() {
         ["small_malloc", "release", "small_malloc", "release"].into_iter().for_each(|order| program.order(order));
     });
     assert_eq!(capture.live().bytes_in("small_malloc"), 0.0);
-    assert_near(capture.stacks(&["--view", "peak"]).bytes_in("small_malloc"), HELD, "peak");
-    assert_near(capture.stacks(&["--view", "allocated"]).bytes_in("small_malloc"), 2.0 * HELD, "allocated");
+    assert_near(capture.stacks(&["--view", "peak"]).measure("small_malloc"), HELD, "peak");
+    assert_near(capture.stacks(&["--view", "allocated"]).measure("small_malloc"), 2.0 * HELD, "allocated");
 }
 
 #[test]
@@ -62,8 +62,8 @@ fn only_written_pages_are_resident() {
         program.order("read_zeros");
     });
     assert_eq!(capture.stacks(&["--measure", "requested"]).bytes_in("reserve"), 80.0 * HELD);
-    assert_near(capture.live().bytes_in("reserve"), HELD, "the touched part");
-    assert_near(capture.stacks(&["--view", "peak"]).total(), HELD, "the peak");
+    assert_near(capture.live().measure("reserve"), HELD, "the touched part");
+    assert_near(capture.stacks(&["--view", "peak"]).measure_all(), HELD, "the peak");
     assert_eq!(capture.live().bytes_in("read_zeros"), 0.0);
 }
 
@@ -78,7 +78,7 @@ fn threads_and_libraries_that_come_later_count_too() {
         plugins.iter().for_each(|plugin| program.order(&format!("call {}", plugin.path.display())));
     });
     for function in ["in_thread", "first_plugin", "other_plugin"] {
-        assert_near(capture.live().bytes_in(function), HELD, function);
+        assert_near(capture.live().measure(function), HELD, function);
     }
 }
 
@@ -90,7 +90,7 @@ fn static_and_position_dependent_programs_are_recorded() {
             program.order("mapped_malloc");
             program.order("by_mmap");
         });
-        assert_near(capture.live().total(), 2.0 * HELD, flags[0]);
+        assert_near(capture.live().measure_all(), 2.0 * HELD, flags[0]);
         assert!(capture.live().largest_in("mapped_malloc")[0].starts_with("_start"), "{flags:?}");
     }
 }
@@ -102,6 +102,6 @@ fn python_objects_count_once_whichever_allocator_serves_them() {
         let mut program = Program::start(command.env("PYTHONMALLOC", allocator).arg(fixture("python_stacks.py")));
         let capture = record(&mut program, |program| program.order("small_objects()"));
         let debug_bytes = if allocator.ends_with("debug") { 12.0 * MIB } else { 0.0 };
-        assert_near(capture.live().total(), 68.0 * MIB + debug_bytes, allocator);
+        assert_near(capture.live().measure_all(), 68.0 * MIB + debug_bytes, allocator);
     }
 }

@@ -90,7 +90,7 @@ fn a_process_that_is_being_recorded() {
         assert_refused(&mut attach(program.pid), "another memattach", "Wait");
         program.order("by_calloc");
     });
-    assert_near(capture.live().total(), 64.0 * MIB, "the first recording");
+    assert_near(capture.live().measure_all(), 64.0 * MIB, "the first recording");
 }
 
 #[test]

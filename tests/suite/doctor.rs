@@ -46,7 +46,7 @@ fn an_unknown_python_is_recorded_with_native_frames_only() {
     assert!(diagnosis(&[&program.pid.to_string()]).1.contains("limited Python Python 3.99."));
     let capture = record(&mut program, |program| program.order("hold()"));
     assert!(capture.warnings().contains("only native frames"));
-    assert_near(capture.live().total(), 68.0 * MIB, "as pymalloc's arenas");
+    assert_near(capture.live().measure_all(), 68.0 * MIB, "as pymalloc's arenas");
 }
 
 #[test]

@@ -56,7 +56,7 @@ fn a_chroot() {
     let mut program =
         Program::start(Command::new("unshare").arg("-Ur").arg("--root").arg(built.folder.path()).arg("/allocators"));
     let capture = record(&mut program, |program| program.order("by_calloc"));
-    assert_near(capture.live().bytes_in("by_calloc"), 64.0 * MIB, "in the chroot");
+    assert_near(capture.live().measure("by_calloc"), 64.0 * MIB, "in the chroot");
     // The source file is outside, where the program could not read it.
     assert_eq!(capture.summary["processes"][0]["live"]["sites"][0]["site"].get("source"), None);
 }
@@ -138,7 +138,7 @@ fn whichever_python_is_first_on_the_path() {
 fn a_subinterpreter() {
     let mut program = Program::python(python("3.14"), "orders.py");
     let live = record(&mut program, |program| program.order("in_subinterpreter()")).live();
-    assert_near(live.bytes_in("inner"), HELD, "in the subinterpreter");
+    assert_near(live.measure("inner"), HELD, "in the subinterpreter");
     let position = |name: &str| live.largest_in("inner").iter().position(|frame| frame.starts_with(name)).unwrap();
     assert!(position("in_subinterpreter (") < position("inner ("));
 }
@@ -148,7 +148,7 @@ fn a_greenlet() {
     let mut program = Program::python(python_with_torch(), "orders.py");
     let capture = record(&mut program, |program| program.order("in_greenlet()"));
     assert_hold_is_blamed(&capture);
-    assert_near(capture.live().bytes_in("in_greenlet.<locals>.task"), HELD, "under the greenlet's function");
+    assert_near(capture.live().measure("in_greenlet.<locals>.task"), HELD, "under the greenlet's function");
 }
 
 #[test]

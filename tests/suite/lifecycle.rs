@@ -41,7 +41,7 @@ fn the_targets_end_still_gives_every_report() {
         }
         let capture = recorder.finish();
         assert_eq!(capture.summary["processes"][0]["ended"], ended);
-        assert_near(capture.live().bytes_in("small_malloc"), HELD, ended);
+        assert_near(capture.live().measure("small_malloc"), HELD, ended);
     }
 }
 
@@ -53,7 +53,7 @@ fn what_python_frees_while_shutting_down_was_still_held() {
         program.tell("small_objects(); sys.exit()");
         let capture = recorder.finish();
         assert_eq!(capture.summary["processes"][0]["ended"], "exit");
-        assert_near(capture.live().bytes_in("small_objects"), 68.0 * MIB, version);
+        assert_near(capture.live().measure("small_objects"), 68.0 * MIB, version);
         assert!(program.child.wait().unwrap().success());
     }
 }
@@ -73,6 +73,10 @@ fn a_killed_recorder_leaves_a_readable_file_and_a_working_target() {
     assert!(String::from_utf8_lossy(&report("text")).contains("The recording has no end"));
 
     program.order("small_malloc");
-    assert_near(record(&mut program, |program| program.order("by_valloc")).live().total(), HELD, "the next recording");
+    assert_near(
+        record(&mut program, |program| program.order("by_valloc")).live().measure_all(),
+        HELD,
+        "the next recording",
+    );
     assert_eq!(code_bytes(program.pid), before);
 }

@@ -17,7 +17,7 @@ fn gdb_and_py_spy_work_during_a_recording() {
         assert!(run(Command::new(installed("tools/bin/py-spy")).args(["dump", "--pid", &pid])).contains("orders.py"));
         program.order("hold()");
     });
-    assert_near(capture.live().bytes_in("hold"), HELD, "afterwards");
+    assert_near(capture.live().measure("hold"), HELD, "afterwards");
     assert_eq!(code_bytes(program.pid), code);
 }
 
@@ -36,7 +36,7 @@ fn tracemalloc_may_start_and_stop_at_any_time() {
                 .filter(|(frames, _)| frames.last().unwrap() == "pymalloc")
                 .map(|(_, bytes)| bytes)
                 .sum();
-            assert_near(objects, 64.0 * MIB, &format!("{step} on {version}"));
+            assert_near(Measured(objects, capture.live().measure_all().1), 64.0 * MIB, &format!("{step} on {version}"));
             program.order("assert not tracemalloc.is_tracing() or tracemalloc.get_traced_memory()[0] > 60e6");
         }
     }

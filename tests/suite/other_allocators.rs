@@ -12,7 +12,7 @@ fn check_c_functions(command: &mut Command) {
         orders.into_iter().chain(["realloc_of_null", "release"]).for_each(|order| program.order(order));
     });
     let live = capture.live();
-    orders.into_iter().for_each(|order| assert_near(live.bytes_in(order), HELD, &format!("{order} of {command:?}")));
+    orders.into_iter().for_each(|order| assert_near(live.measure(order), HELD, &format!("{order} of {command:?}")));
     assert_eq!(live.calls_only().bytes_in("realloc_of_null"), 0.0, "{command:?}");
     assert!(!capture.warnings().contains("probe"), "{}", capture.text);
 }
@@ -23,7 +23,7 @@ fn check_operators(command: &mut Command) {
     assert!(freed.live().calls_only().total() < MIB, "{command:?}: {}", freed.text);
     let held = record(&mut program, |program| program.order("hold")).live().calls_only();
     for function in ["new_plain", "new_array", "new_aligned", "new_nothrow"] {
-        assert_near(held.bytes_in(function), HELD, &format!("{function} of {command:?}"));
+        assert_near(held.measure(function), HELD, &format!("{function} of {command:?}"));
     }
 }
 
@@ -67,7 +67,7 @@ fn libraries_with_private_allocators() {
         let mut program = Program::start(command.arg(fixture("orders.py")).env("ARROW_DEFAULT_MEMORY_POOL", pool));
         program.order(&format!("in_{library}(); kept.clear()"));
         let capture = record(&mut program, |program| program.order(&format!("in_{library}()")));
-        assert_near(capture.live().total(), 256.0 * MIB, &format!("{library} on {pool}: {}", capture.text));
+        assert_near(capture.live().measure_all(), 256.0 * MIB, &format!("{library} on {pool}: {}", capture.text));
         assert!(capture.live().calls_only().bytes_in(&format!("in_{library}")) > 128.0 * MIB, "{}", capture.text);
     }
 }

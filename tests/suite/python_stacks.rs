@@ -55,7 +55,7 @@ pub fn check_interpreter(python: &Path) -> Capture {
     assert!(stack[caller..key].iter().any(|frame| frame.contains("sort") || frame.contains("+0x")), "{stack:#?}");
     assert!(key - caller > 3 && !is_python(&stack[key - 1]) && stack[0].starts_with("_start"), "{stack:#?}");
 
-    assert_near(stacks.bytes_in("small_objects"), 68.0 * MIB, "small objects and their list");
+    assert_near(stacks.measure("small_objects"), 68.0 * MIB, "small objects and their list");
     assert_eq!(stacks.largest_in("small_objects").last().unwrap(), "pymalloc");
     assert_eq!(capture.summary["sampling"]["whole_stacks"], 1.0);
     capture
@@ -125,6 +125,6 @@ fn an_interpreter_that_is_loaded_during_the_recording() {
         program.order("def late(): return [b'x' * size for size in [95] * (1 << 19)]");
         program.order("kept = late()");
     });
-    assert_near(capture.live().bytes_in("late"), 68.0 * MIB, "small objects and their list");
+    assert_near(capture.live().measure("late"), 68.0 * MIB, "small objects and their list");
     assert!(capture.summary["processes"][0]["python"].as_str().unwrap().starts_with("3.12"));
 }

@@ -36,7 +36,7 @@ fn record_with(program: &mut Program, recorder: &mut Command) -> String {
     let capture = recorder.interrupt();
     program.order("by_calloc");
     if !program.was_never_touched() {
-        assert_near(capture.live().total(), 64.0 * MIB, "with probes");
+        assert_near(capture.live().measure_all(), 64.0 * MIB, "with probes");
     }
     capture.warnings()
 }

@@ -1,4 +1,4 @@
-use super::{Program, run};
+use super::{Measured, Program, run};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::Value;
@@ -99,7 +99,8 @@ pub struct Capture {
     _folder: TempDir,
 }
 
-pub struct Stacks(pub Vec<(Vec<String>, f64)>);
+/// Frames and bytes, and the error of their total, which bounds that of any part.
+pub struct Stacks(pub Vec<(Vec<String>, f64)>, f64);
 
 impl Capture {
     pub fn report(&self, options: &[&str]) -> String {
@@ -107,11 +108,13 @@ impl Capture {
     }
 
     pub fn stacks(&self, options: &[&str]) -> Stacks {
+        let view = ["peak", "allocated"].into_iter().find(|view| options.contains(view)).unwrap_or("live");
+        let error = self.summary["processes"][0][view]["error"].as_f64().unwrap();
         let parse = |line: &str| {
             let (frames, bytes) = line.rsplit_once(' ').unwrap();
             (frames.split(';').map(str::to_owned).collect(), bytes.parse::<u64>().unwrap() as f64)
         };
-        Stacks(self.report(&[&["--format", "folded"], options].concat()).lines().map(parse).collect())
+        Stacks(self.report(&[&["--format", "folded"], options].concat()).lines().map(parse).collect(), error)
     }
 
     pub fn live(&self) -> Stacks {
@@ -145,7 +148,18 @@ impl Stacks {
 
     /// Without what is estimated from page faults.
     pub fn calls_only(&self) -> Self {
-        Self(self.0.iter().filter(|(frames, _)| !frames.last().unwrap().contains("page faults")).cloned().collect())
+        Self(
+            self.0.iter().filter(|(frames, _)| !frames.last().unwrap().contains("page faults")).cloned().collect(),
+            self.1,
+        )
+    }
+
+    pub fn measure(&self, function: &str) -> Measured {
+        Measured(self.bytes_in(function), self.1)
+    }
+
+    pub fn measure_all(&self) -> Measured {
+        Measured(self.total(), self.1)
     }
 
     pub fn total(&self) -> f64 {

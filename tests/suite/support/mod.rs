@@ -68,10 +68,27 @@ pub fn compile_with(compiler: &str, name: &str, flags: &[&str]) -> Built {
     Built { path, folder }
 }
 
+/// Bytes, and half the width of their 95% range.
+pub struct Measured(pub f64, pub f64);
+
+impl From<f64> for Measured {
+    fn from(bytes: f64) -> Self {
+        Self(bytes, 0.0)
+    }
+}
+
+/// On a busy machine memattach samples less and says so, so allow five standard errors. Counting twice,
+/// or not at all, fails whatever it says.
 #[track_caller]
-pub fn assert_near(found: f64, expected: f64, what: &str) {
-    // More than five standard errors of the largest sampling error in these tests.
-    assert!((found / expected - 1.0).abs() < 0.3, "{what}: {:.1} MiB, not {:.1} MiB", found / MIB, expected / MIB);
+pub fn assert_near(found: impl Into<Measured>, expected: f64, what: &str) {
+    let Measured(found, error) = found.into();
+    let tolerance = (2.5 * error / expected).clamp(0.3, 0.7);
+    assert!(
+        (found / expected - 1.0).abs() < tolerance,
+        "{what}: {:.1} MiB, not {:.1} MiB",
+        found / MIB,
+        expected / MIB
+    );
 }
 
 /// Root, with CAP_SYS_ADMIN.
