@@ -251,7 +251,7 @@ def main() -> None:
     parser.add_argument("--cycles", type=int, default=1000)
     parser.add_argument("--kills", type=int, default=1000)
     parser.add_argument("--stride", type=int, default=1, help="kill at every this many steps")
-    parser.add_argument("--training-steps", type=int, default=2000)
+    parser.add_argument("--training-steps", type=int, default=1500)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         torture = Torture(options, Path(scratch))

@@ -23,7 +23,8 @@ pub fn run(stage: &Stage, desk: &Desk) {
     let census = || -> FxHashMap<i32, u64> {
         process.threads().into_iter().filter_map(|tid| Some((tid, process.thread_faults(tid)?))).collect()
     };
-    let (mut faults, mut size, mut blamed, mut misses) = (census(), process.virtual_size(), 0, 0);
+    let (first_size, first_unexplained) = (process.virtual_size(), stage.unexplained());
+    let (mut faults, mut blamed, mut misses) = (census(), 0, 0);
     while desk.rest(PERIOD) {
         let unexplained = stage.unexplained();
         blamed = blamed.min(unexplained);
@@ -33,10 +34,12 @@ pub fn run(stage: &Stage, desk: &Desk) {
         let before = std::mem::replace(&mut faults, census());
         let risen = faults.iter().map(|(&tid, &now)| (tid, now.saturating_sub(before.get(&tid).copied().unwrap_or(0))));
         let growth = unexplained - blamed;
-        let ground = if process.virtual_size() < size + growth / 2 { Ground::Old } else { Ground::New };
+        // Over the whole time, because the two are not read at the same instant.
+        let has_mapped_it = process.virtual_size() > first_size + unexplained.saturating_sub(first_unexplained) / 2;
+        let ground = if has_mapped_it { Ground::New } else { Ground::Old };
         misses += 1;
         if pick(risen.collect()).is_some_and(|tid| hunt(process, desk, tid, growth, ground)) || misses == MOST_MISSES {
-            (blamed, size, misses) = (unexplained, process.virtual_size(), 0);
+            (blamed, misses) = (unexplained, 0);
         }
     }
 }
