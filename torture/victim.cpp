@@ -234,15 +234,21 @@ static void on_timer(int) {
     errno = saved;
 }
 
-__attribute__((noipa)) static void descend(int depth) {
+// Among hundreds of threads that all churn, only one whose blocks survive is sure to be sampled.
+static void reserve_more() {
+    void *volatile block = malloc(16 << 20);
+    require(block != nullptr, "reservation");
+}
+
+__attribute__((noipa)) static void descend(int depth, void (*at_bottom)()) {
     volatile char frame[200] = {};
-    if (depth) descend(depth - 1);
-    for (; !depth; usleep(200000)) allocate_once();
+    if (depth) descend(depth - 1, at_bottom);
+    for (; !depth; usleep(200000)) at_bottom();
     frame[0] = frame[1];
 }
 
 static void grow_large(int threads, int depth, int mappings) {
-    for (int i = 0; i < threads; i++) std::thread(descend, i ? 1 : depth).detach();
+    for (int i = 0; i < threads; i++) std::thread(descend, i ? 1 : depth, i ? allocate_once : reserve_more).detach();
     char *pages = (char *)mmap(nullptr, mappings * 4096L, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     for (int i = 0; i < mappings; i += 2) require(mprotect(pages + i * 4096L, 4096, PROT_NONE) == 0, "mprotect");
 }

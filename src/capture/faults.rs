@@ -23,6 +23,9 @@ const MOST_COUNTERS: usize = 8192;
 const SAMPLES: f64 = 64.0;
 const MEMORY: f64 = 2.0;
 
+const UNWATCHED_WARNING: &str = "The page faults of some threads could not be sampled: there are too many threads, or \
+    too few descriptors (`ulimit -n`). Memory that they filled without allocating it is missing.";
+
 /// One thread on one processor.
 struct Source {
     counter: Counter,
@@ -47,7 +50,7 @@ struct Watch<'a, 'b> {
 
 /// Returns when the desk closes.
 pub fn run(stage: &Stage, desk: &Desk) {
-    while stage.has_probes && stage.unexplained() < UNEXPLAINED {
+    while stage.has_probes() && stage.unexplained() < UNEXPLAINED {
         if !desk.rest(PERIOD) {
             return;
         }
@@ -119,6 +122,7 @@ impl<'a, 'b> Watch<'a, 'b> {
             // Those that have faulted most so far are the likeliest to go on.
             threads.sort_by_cached_key(|&tid| std::cmp::Reverse(process.thread_faults(tid)));
             threads.truncate(most);
+            self.stage.warn(UNWATCHED_WARNING);
         }
         let wanted: FxHashSet<i32> = threads.iter().copied().collect();
         // Closing and opening counters is slow, so it happens outside the lock.
@@ -128,11 +132,15 @@ impl<'a, 'b> Watch<'a, 'b> {
             threads.into_iter().flat_map(|tid| self.rings.iter().map(move |ring| (tid, ring)))
         {
             let is_new = !self.sources().by_place.contains_key(&(tid, *processor));
-            if let Some(Ok(counter)) = is_new.then(|| Counter::open(tid, *processor)) {
+            let add = |counter: Counter| {
                 let mut sources = self.sources();
-                if counter.report_to(ring).is_ok() {
-                    sources.by_place.insert((tid, *processor), Source { counter, count: 0, period: 1, recent: 0.0 });
-                }
+                counter.report_to(ring)?;
+                sources.by_place.insert((tid, *processor), Source { counter, count: 0, period: 1, recent: 0.0 });
+                Ok(())
+            };
+            let has_failed = is_new && Counter::open(tid, *processor).and_then(add).is_err();
+            if has_failed && process.thread_status(tid).is_ok_and(|status| !status.get("VmSize").is_empty()) {
+                self.stage.warn(UNWATCHED_WARNING);
             }
         }
     }

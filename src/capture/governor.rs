@@ -20,6 +20,9 @@ const MEMORY: f64 = 3.0;
 /// Unspent time that may be saved up, and the debt that surviving blocks may run up, in seconds.
 const MOST_CREDIT: f64 = 0.02;
 const TOLERATED_DEBT: f64 = 0.25;
+/// Beyond that, gaps double with each of these, up to so many times. More would blind a recording for minutes.
+const DEBT_PER_DOUBLING: f64 = 0.05;
+const MOST_DEBT: f64 = TOLERATED_DEBT + 5.0 * DEBT_PER_DOUBLING;
 
 #[derive(Clone, Copy)]
 struct Flow {
@@ -100,7 +103,7 @@ impl Governor {
         let allowance = self.fair_rate * self.boost * (flow.seconds + 0.25) + SAMPLES_PER_HOLDING * survival;
         let gap = (flow.freed / allowance).max(flow.held / SAMPLES_PER_HOLDING).max(FINEST_GAP);
         let overdraft = (-self.credit - TOLERATED_DEBT).max(0.0);
-        (gap * (overdraft / 0.05).exp2()).max(self.held / SAMPLES_IN_ALL)
+        (gap * (overdraft / DEBT_PER_DOUBLING).exp2()).max(self.held / SAMPLES_IN_ALL)
     }
 
     /// The bytes until the stream's next sample.
@@ -134,10 +137,11 @@ impl Governor {
         let fade = (-elapsed / MEMORY).exp();
         let samples = std::mem::take(&mut self.new_samples);
         // A thread that job control stopped in a probe reports a wait that was not our doing.
-        let spent = waited.min(samples * 0.01) + samples * AFTERWORK;
+        // Threads that wait side by side cannot lose the job more time than has passed.
+        let spent = waited.min(samples * 0.01).min(elapsed) + samples * AFTERWORK;
         self.spent = self.spent * fade + spent;
         self.samples = self.samples * fade + samples;
-        self.credit = (self.credit + BUDGET * self.boost * elapsed - spent).clamp(-4.0 * TOLERATED_DEBT, MOST_CREDIT);
+        self.credit = (self.credit + BUDGET * self.boost * elapsed - spent).clamp(-MOST_DEBT, MOST_CREDIT);
 
         // Quiet streams leave what they do not use to the busy ones.
         let mut claims = 0.0;
@@ -148,7 +152,7 @@ impl Governor {
             claims += (flow.samples / (flow.seconds + 0.25) / self.fair_rate).min(1.0);
         }
         let cost = (self.spent + 50e-6) / (self.samples + 1.0);
-        let thrift = (self.credit / 0.05).exp2().clamp(0.3, 1.0);
+        let thrift = (self.credit / DEBT_PER_DOUBLING).exp2().clamp(0.3, 1.0);
         self.fair_rate = thrift * BUDGET / cost / claims.max(1.0);
     }
 }
@@ -204,6 +208,16 @@ mod tests {
         }
         assert!((0.5 * BUDGET..1.2 * BUDGET).contains(&(waited / 60.0)), "{waited}");
         assert!((estimate / (3000.0 * 800.0 * f64::from(1 << 18)) - 1.0).abs() < 0.08);
+    }
+
+    #[test]
+    fn a_crowd_at_the_start_does_not_hide_a_later_leak() {
+        let mut simulation = Simulation::new(1);
+        (0..500).for_each(|stream| _ = simulation.allocate(stream, 100_000, 1, false));
+        simulation.waited = 20.0;
+        simulation.tick();
+        let (estimate, variance) = simulation.allocate(500, 4096, 25_600, true);
+        assert!(estimate > 0.0 && 2.0 * variance.sqrt() < 0.2 * estimate, "{estimate} {variance}");
     }
 
     #[test]

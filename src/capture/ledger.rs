@@ -30,7 +30,6 @@ pub struct Ledger<'a> {
     books: Books,
     weigher: Weigher<'a>,
     sightings: Vec<BlockId>,
-    warnings: Vec<String>,
     updates: Vec<Update>,
     progress: Progress,
 }
@@ -45,7 +44,6 @@ impl<'a> Ledger<'a> {
             books: Books::default(),
             weigher,
             sightings: Vec::new(),
-            warnings: Vec::new(),
             updates: Vec::new(),
             progress: Progress::default(),
         }
@@ -133,7 +131,7 @@ impl<'a> Ledger<'a> {
 
     fn add_pages(&mut self, sample: &Sample, weighed: Option<f64>, progress: &Progress) {
         // Beside probes, a fault that has not made the process any larger is an allocator reusing its memory.
-        let is_explained = self.stage.has_probes && self.unexplained(progress.rss_end, 0.0) < self.books.resident().1;
+        let is_explained = self.stage.has_probes() && self.unexplained(progress.rss_end, 0.0) < self.books.resident().1;
         let is_fault = matches!(sample.origin, Origin::Fault(_));
         if is_fault && (is_explained || weighed == Some(0.0)) {
             return;
@@ -148,7 +146,7 @@ impl<'a> Ledger<'a> {
             true => self.weigher.follow(sample.id, 0, progress.elapsed_ms),
             false => {
                 self.sightings.push(sample.id);
-                self.warnings = vec![POLLING_WARNING.into()];
+                self.stage.warn(POLLING_WARNING);
             }
         }
     }
@@ -203,7 +201,7 @@ impl<'a> Ledger<'a> {
         let _ = self.scribe.send(Delivery {
             stacks: std::mem::take(&mut self.stacks.new),
             updates,
-            warnings: std::mem::take(&mut self.warnings),
+            warnings: self.stage.take_warnings(),
         });
     }
 }

@@ -44,12 +44,12 @@ pub struct Stage {
     pub channel: Arc<Channel>,
     /// Bytes of copied stacks that wait to be unwound.
     pub backlog: AtomicUsize,
-    pub has_probes: bool,
-    pub rss_start: u64,
+        pub rss_start: u64,
     /// How much further RSS has risen than the probes account for.
     pub unexplained: AtomicU64,
     scene: Mutex<Arc<Scene>>,
     reading: Mutex<Reading>,
+    warnings: Mutex<Vec<&'static str>>,
     /// A program may shut its embedded Python down and carry on.
     python_was_down: bool,
 }
@@ -58,18 +58,34 @@ impl Stage {
     pub fn new(scene: Scene, channel: Arc<Channel>, rss_start: u64, mapping_count: usize) -> Self {
         let target = scene.modules.target.clone();
         let python_was_down = scene.python.as_ref().is_some_and(|python| python.is_tearing_down(&target.process));
-        let (backlog, unexplained) = Default::default();
+        let (backlog, unexplained, warnings) = Default::default();
         Self {
             target,
-            has_probes: channel.is_connected(),
-            channel,
+                        channel,
             backlog,
             rss_start,
             unexplained,
+            warnings,
             scene: Mutex::new(Arc::new(scene)),
             reading: Mutex::new(Reading { cost: COST_PER_MAPPING * mapping_count as u32, paid_until: Instant::now() }),
             python_was_down,
         }
+    }
+
+    pub fn has_probes(&self) -> bool {
+        self.channel.is_connected()
+    }
+
+    /// For the ledger to put into the recording.
+    pub fn warn(&self, warning: &'static str) {
+        let mut warnings = self.warnings.lock().unwrap_or_else(PoisonError::into_inner);
+        if !warnings.contains(&warning) {
+            warnings.push(warning);
+        }
+    }
+
+    pub fn take_warnings(&self) -> Vec<String> {
+        self.warnings.lock().unwrap_or_else(PoisonError::into_inner).drain(..).map(str::to_owned).collect()
     }
 
     pub fn unexplained(&self) -> u64 {

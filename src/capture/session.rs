@@ -31,9 +31,8 @@ pub trait Observer {
     fn progressed(&mut self, progress: &Progress);
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Probing {
-    #[default]
     WhereSafe,
     Never,
     /// Also under a seccomp filter that cannot be read.
@@ -113,7 +112,7 @@ impl Session {
         };
         let stage = Stage::new(self.scene, channel, rss, mapping_count);
 
-        let mut arrivals = Arrivals::new(&stage);
+        let mut arrivals = Arrivals::new(&stage, options.probing);
 
         std::thread::scope(|scope| {
             let (to_ledger, batches) = mpsc::channel();

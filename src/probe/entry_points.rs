@@ -59,11 +59,10 @@ impl Plan {
         let process = &modules.target.process;
         let memory = Unpatched::new(process, leftovers);
         let executable = modules.executable().map(|module| module.id);
-        let mut heaps = Vec::new();
+        let (mut heaps, symbol) = (Vec::new(), modules.symbol_finder());
         for module in modules.iter() {
             let is_executable = Some(module.id) == executable;
-            // Only the executable's own table is worth a scan: a static program exports nothing.
-            let find = |name: &str| if is_executable { module.symbol(name) } else { module.export(name) };
+            let find = |name: &str| symbol(module, name);
             let mut add = |entries: &[(&str, Kind)]| {
                 let functions = entries.iter().filter_map(|&(name, kind)| Some(Function::new(name, kind, find(name)?)));
                 plan.add_family(&memory, module, functions.collect());

@@ -22,11 +22,7 @@ impl Runtime {
     /// The error tells the user why a Python that is there cannot be read.
     pub fn find(modules: &Modules) -> Result<Option<Self>, String> {
         let process = &modules.target.process;
-        let executable = modules.executable();
-        let symbol = |module: &Module, name| match executable.is_some_and(|executable| executable.id == module.id) {
-            true => module.symbol(name),
-            false => module.export(name),
-        };
+        let symbol = modules.symbol_finder();
         let interpreters = modules.iter().filter(|module| symbol(module, "Py_GetVersion").is_some());
         let mut found: Vec<_> = interpreters.map(|module| Self::read(modules, module)).collect();
         // A second libpython may be loaded without ever being started.

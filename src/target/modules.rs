@@ -211,6 +211,12 @@ impl Modules {
         state.is_some_and(|state| state as u32 != 0)
     }
 
+    /// Looks symbols up in any module. Only the executable's whole table is worth a scan: a static program exports nothing.
+    pub fn symbol_finder(&self) -> impl Fn(&Module, &str) -> Option<Symbol> + use<> {
+        let executable = self.executable().map(|module| module.id);
+        move |module, name| if Some(module.id) == executable { module.symbol(name) } else { module.export(name) }
+    }
+
     pub fn executable(&self) -> Option<&Arc<Module>> {
         self.find(self.target.process.auxiliary(libc::AT_ENTRY)?)
     }
