@@ -16,6 +16,12 @@ impl Amount {
         2.0 * self.variance.sqrt()
     }
 
+    /// Such as `±9%`, or nothing for an exact amount.
+    pub fn range(self) -> String {
+        let percent = 100.0 * self.error() / self.bytes.max(1.0);
+        if percent < 0.5 { String::new() } else { format!("±{percent:.0}%") }
+    }
+
     pub fn at_least(self) -> f64 {
         self.bytes - self.error()
     }
@@ -46,8 +52,6 @@ impl std::iter::Sum for Amount {
 /// Such as `203 MiB ±9%`. An exact amount has no range.
 impl fmt::Display for Amount {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        let percent = 100.0 * self.error() / self.bytes.max(1.0);
-        let range = if percent < 0.5 { String::new() } else { format!(" ±{percent:.0}%") };
-        formatter.pad(&format!("{}{range}", units::bytes(self.bytes)))
+        formatter.pad(format!("{} {}", units::bytes(self.bytes), self.range()).trim_end())
     }
 }

@@ -244,9 +244,7 @@ pub fn verdict(analysis: &Analysis) -> String {
             bytes(rise),
             bytes(held)
         ),
-        None if analysis.quality.samples == 0 => {
-            format!("The process allocated next to nothing in {length}. Record it while it is doing its work.")
-        }
+        None if analysis.quality.samples == 0 => analysis.why_empty(),
         None if rise > SMALLEST_HOLDING => {
             format!("Memory rose by {} in {length}, but no line is growing steadily.", bytes(rise))
         }

@@ -1,7 +1,7 @@
 //! What each frame is called in a picture, whose code it is, and whether it is mere plumbing.
 
-use super::names::{file_name, library_path, project_path, without_lists};
-use crate::recording::{Frame, FrameKind, Recording};
+use super::names::{file_name, project_path, without_lists};
+use crate::recording::{Frame, FrameKind, Recording, is_installed, library_path};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Role {
@@ -35,6 +35,8 @@ pub enum Plumbing {
     Interpreter,
     Dispatcher,
     Import,
+    /// No frame's own kind: it stands for repeats of the frame before it.
+    Recursion,
 }
 
 impl Plumbing {
@@ -42,8 +44,9 @@ impl Plumbing {
         match self {
             Self::Calling => "[call plumbing]",
             Self::Interpreter => "[Python interpreter]",
-            Self::Dispatcher => "[PyTorch dispatcher]",
+            Self::Dispatcher => "[PyTorch internals]",
             Self::Import => "[import machinery]",
+            Self::Recursion => "[recursion]",
         }
     }
 }
@@ -82,22 +85,9 @@ const THREAD_STARTS: [&str; 12] = [
     "std::rt::lang_start_internal",
     "std::rt::lang_start",
 ];
-const DISPATCHER_PREFIXES: [&str; 14] = [
-    "c10::Dispatcher::",
-    "c10::impl::",
-    "c10::KernelFunction::",
-    "c10::callUnboxed",
-    "c10::TypedOperatorHandle",
-    "c10::detail::",
-    "c10::BoxedKernel::",
-    "torch::autograd::VariableType::",
-    "torch::ADInplaceOrView::",
-    "torch::autograd::THPVariable_",
-    "at::wrapper_",
-    "at::structured_",
-    "at::redispatch::",
-    "torch::autograd::TypeError_to_NotImplemented_",
-];
+const TORCH_LIBRARIES: [&str; 2] = ["libtorch", "libc10"];
+/// Of PyTorch's own native frames, only operators, the steps of a backward pass and these tell a reader anything.
+const TORCH_ALLOCATORS: [&str; 2] = ["c10::alloc_cpu", "CachingAllocator::malloc"];
 /// Python frames that only pass a call on, by the end of their path and of their name.
 const CALL_WRAPPERS: [(&str, &str); 7] = [
     ("torch/nn/modules/module.py", "_call_impl"),
@@ -108,7 +98,6 @@ const CALL_WRAPPERS: [(&str, &str); 7] = [
     ("<frozen runpy>", "_run_module_as_main"),
     ("<frozen runpy>", "_run_code"),
 ];
-const SYSTEM_FOLDERS: [&str; 4] = ["/usr/lib", "/lib", "/usr/include/", "/rustc/"];
 const STANDARD_NAMESPACES: [&str; 6] = ["std::", "core::", "alloc::", "__gnu_cxx::", "__rust", "operator new"];
 
 /// A label for each of the recording's frames.
@@ -171,29 +160,26 @@ impl Context<'_> {
         let operator = name
             .strip_prefix("at::_ops::")
             .and_then(|rest| rest.strip_suffix("::call"))
-            .map(|op| format!("aten::{op}"));
+            .map(|op| format!("aten::{op}"))
+            .or_else(|| Some(name.strip_prefix("torch::autograd::generated::")?.strip_suffix("::apply")?.to_owned()));
+        let is_torch = TORCH_LIBRARIES.iter().any(|prefix| file_name(module).starts_with(prefix))
+            || ["at::", "c10::", "torch::"].iter().any(|prefix| name.starts_with(prefix));
         let plumbing = match () {
             _ if operator.is_some() => None,
             _ if THREAD_STARTS.contains(&name.as_str()) || (is_libc && name.contains("+0x")) => Some(Plumbing::Calling),
             _ if is_python => Some(Plumbing::Interpreter),
-            _ if name.starts_with("at::_ops::")
-                || DISPATCHER_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) =>
-            {
-                Some(Plumbing::Dispatcher)
-            }
+            _ if is_torch && !TORCH_ALLOCATORS.iter().any(|end| name.ends_with(end)) => Some(Plumbing::Dispatcher),
             _ => None,
         };
-        let is_system =
-            |path: &str| SYSTEM_FOLDERS.iter().any(|folder| path.starts_with(folder)) || library_path(path).is_some();
         let is_standard = STANDARD_NAMESPACES.iter().any(|prefix| name.starts_with(prefix))
-            || frame.file.as_deref().is_some_and(|file| is_system(file) || file.contains("/.cargo/registry/"));
+            || frame.file.as_deref().is_some_and(is_installed);
         // A library is the user's if its source is here; without Python, so is the program itself.
         let is_own = frame.source.is_some() || (self.interpreters.is_empty() && self.executables.contains(&module));
         let role = if is_own && !is_standard && !is_libc && plumbing.is_none() { Role::User } else { Role::Native };
         let place = match (&frame.file, frame.line) {
             (Some(file), Some(line)) if role == Role::User => format!("{}:{line}", project_path(file, &self.roots)),
             (Some(file), Some(line)) => format!("{}:{line}", file_name(file)),
-            _ if name.starts_with(file_name(module)) => String::new(),
+            _ if operator.is_some() || name.starts_with(file_name(module)) => String::new(),
             _ => file_name(module).to_owned(),
         };
         name = operator.unwrap_or(name);

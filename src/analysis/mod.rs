@@ -3,9 +3,11 @@
 mod amount;
 mod findings;
 mod labels;
+mod listing;
 mod names;
 mod quality;
 mod sites;
+mod timeline;
 mod tree;
 mod trend;
 pub mod units;
@@ -14,8 +16,10 @@ mod views;
 pub use amount::Amount;
 pub use findings::{Finding, Severity};
 pub use labels::{Label, Role};
+pub use listing::Row;
 pub use quality::Quality;
 pub use sites::Site;
+pub use timeline::{Clock, Level, Rates};
 pub use tree::{Shown, Tree};
 pub use views::{Measure, Selection, View};
 
@@ -49,6 +53,17 @@ impl<'a> Analysis<'a> {
         let mut ranked: Vec<_> = amounts.filter(|(_, amount)| amount.bytes >= 1.0).collect();
         ranked.sort_by(|a, b| b.1.bytes.total_cmp(&a.1.bytes));
         ranked
+    }
+
+    /// Why no stack has any bytes.
+    pub fn why_empty(&self) -> String {
+        match self.quality.samples {
+            0 => format!(
+                "The process allocated next to nothing in {}. Record it while it is doing its work.",
+                units::time(self.quality.elapsed_ms)
+            ),
+            _ => "Everything that was sampled was freed again, or never touched. Try the allocated view.".into(),
+        }
     }
 
     /// The first sentence of every report.

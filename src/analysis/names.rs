@@ -22,7 +22,9 @@ pub fn without_lists(name: &str) -> String {
         rest = &rest[kept + skipped..];
     }
     let short = short.replace(" const", "").replace("::::", "::");
-    let short = short.trim_end_matches([' ', '&', ':']).trim_end_matches("::operator()");
+    let short = short.trim_end_matches([' ', '&', ':']);
+    // A lambda's call is named well enough by the lambda.
+    let short = short.strip_suffix("::operator()").filter(|owner| owner.ends_with('}')).unwrap_or(short);
     if short.is_empty() { original.to_owned() } else { short.to_owned() }
 }
 
@@ -42,17 +44,6 @@ fn closing(text: &str) -> Option<usize> {
     })
 }
 
-/// The path inside its installed package or the standard library, for a file that is not the user's own.
-pub fn library_path(path: &str) -> Option<&str> {
-    let after = |marker: &str| path.rsplit_once(marker).map(|(_, rest)| rest);
-    let in_standard_library = || {
-        let (version, rest) = after("/lib/python3.").or_else(|| after("/lib64/python3."))?.split_once('/')?;
-        version.trim_end_matches('t').parse::<u8>().ok().map(|_| rest)
-    };
-    let frozen = path.starts_with("<frozen ").then_some(path);
-    after("/site-packages/").or_else(|| after("/dist-packages/")).or_else(in_standard_library).or(frozen)
-}
-
 pub fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
@@ -67,6 +58,7 @@ pub fn project_path<'a>(path: &'a str, roots: &[&str]) -> &'a str {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::recording::library_path;
     use proptest::prelude::*;
 
     #[test]

@@ -5,6 +5,9 @@ use super::{Amount, Analysis, Label, Selection};
 use crate::recording::FrameId;
 use rustc_hash::FxHashMap;
 
+/// Up to this many frames in a row that look the same are overloads handing a call on, and are shown as one.
+const MOST_OVERLOADS: usize = 3;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Shown {
     Frame(FrameId),
@@ -25,17 +28,22 @@ pub struct Tree(pub Vec<Branch>);
 impl Analysis<'_> {
     /// Each run of plumbing becomes one marker. A run that only gets from one call to the next is left out.
     pub fn fold(&self, frames: &[FrameId]) -> Vec<Shown> {
-        let (mut shown, mut run) = (Vec::new(), None);
-        for &frame in frames {
-            match self.labels[frame as usize].plumbing {
-                Some(plumbing) => run = run.max(Some(plumbing)),
-                None => {
-                    let is_allocator = self.recording.frames[frame as usize].kind.ends_a_stack();
-                    shown
-                        .extend(run.take().filter(|&run| run > Plumbing::Interpreter || is_allocator).map(Shown::Fold));
-                    shown.push(Shown::Frame(frame));
-                }
+        let (mut shown, mut run, mut is_in_operator) = (Vec::new(), None, false);
+        for repeats in frames.chunk_by(|&a, &b| self.labels[a as usize] == self.labels[b as usize]) {
+            let (frame, label) = (repeats[0], &self.labels[repeats[0] as usize]);
+            // Every operator gets its result's memory from one of these.
+            let is_routine = is_in_operator && label.name.starts_with("aten::empty");
+            if let Some(plumbing) = label.plumbing.or(is_routine.then_some(Plumbing::Dispatcher)) {
+                run = run.max(Some(plumbing));
+                continue;
             }
+            let is_allocator = self.recording.frames[frame as usize].kind.ends_a_stack();
+            let joins_operators =
+                std::mem::replace(&mut is_in_operator, label.name.starts_with("aten::")) && is_in_operator;
+            let is_marked = |&run: &Plumbing| (run > Plumbing::Interpreter && !joins_operators) || is_allocator;
+            shown.extend(run.take().filter(is_marked).map(Shown::Fold));
+            shown.push(Shown::Frame(frame));
+            shown.extend((repeats.len() > MOST_OVERLOADS).then_some(Shown::Fold(Plumbing::Recursion)));
         }
         shown.extend(run.map(Shown::Fold));
         shown

@@ -20,7 +20,9 @@ impl Trend {
         let mut epochs = process.history.buckets().iter().peekable();
         let last_ms = process.history.buckets().last().map_or(0, |(start, _)| *start);
         for time in (0..=last_ms).step_by(process.history.width_ms() as usize) {
-            for (stack, change) in epochs.next_if(|(start, _)| *start <= time).iter().flat_map(|(_, epoch)| &epoch.0) {
+            for (stack, change) in
+                epochs.next_if(|(start, _)| *start <= time).iter().flat_map(|(_, epoch)| &epoch.changes)
+            {
                 if let Some(&group) = group_of.get(stack) {
                     sums[group] += change.resident as f64 - held.insert(stack, change.resident as f64).unwrap_or(0.0);
                 }

@@ -47,7 +47,11 @@ impl Selection {
             View::Peak => "Allocated while recording and held at the peak",
             View::Allocated => "Allocated while recording, freed or not",
         };
-        format!("{view} ({} bytes)", if self.is_resident() { "resident" } else { "requested" })
+        format!("{view} ({} bytes)", self.measure_name())
+    }
+
+    pub fn measure_name(&self) -> &'static str {
+        if self.is_resident() { "resident" } else { "requested" }
     }
 
     /// `None` in the `allocated` view.

@@ -1,7 +1,7 @@
 //! Adds up the sampled blocks by stack: held now, held at the peak, and ever allocated.
 
 use super::events::BlockId;
-use crate::recording::{Band, Change, Epoch, Estimate, Held, StackId, Usage};
+use crate::recording::{Band, Change, Epoch, Estimate, Held, Interval, StackId, Usage};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
 
@@ -84,6 +84,7 @@ struct Account {
 #[derive(Default)]
 struct Changed {
     epoch: FxHashSet<StackId>,
+    epoch_peak: FxHashSet<StackId>,
     usage: FxHashSet<StackId>,
     peak: FxHashSet<StackId>,
 }
@@ -99,6 +100,8 @@ pub struct Books {
     peak_floor: f64,
     peak_ms: u64,
     peak_changes: FxHashMap<StackId, Held>,
+    epoch_peak: u64,
+    at_epoch_peak: FxHashMap<StackId, u64>,
     tracked: Option<Band>,
     allocated: f64,
 }
@@ -164,28 +167,42 @@ impl Books {
         if block.is_page {
             self.in_pages += sign as f64 * block.resident();
         }
-        for changed in [&mut self.changed.epoch, &mut self.changed.usage, &mut self.changed.peak] {
+        let Changed { epoch, epoch_peak, usage, peak } = &mut self.changed;
+        for changed in [epoch, epoch_peak, usage, peak] {
             changed.insert(block.stack);
         }
     }
 
+    fn surely_held(&self) -> f64 {
+        (self.total.resident.bytes - 2.0 * self.total.resident.variance.max(0.0).sqrt()).max(0.0)
+    }
+
     /// Notes the present total for the timeline, and as the peak if it is one.
     pub fn observe(&mut self, time_ms: u64) {
-        let now = Band::at(self.total.resident.bytes as u64);
-        self.tracked.get_or_insert(now).cover(now);
         // The highest estimate would mostly be the luckiest one. So go by what is surely held.
-        let floor = self.total.resident.bytes - 2.0 * self.total.resident.variance.max(0.0).sqrt();
+        let floor = self.surely_held();
+        let now = Band::at(floor as u64);
+        self.tracked.get_or_insert(now).cover(now);
+        if floor as u64 > self.epoch_peak {
+            self.epoch_peak = floor as u64;
+            let resident = |stack: StackId| (stack, self.accounts[stack as usize].holding.resident.estimate().bytes);
+            self.at_epoch_peak.extend(self.changed.epoch_peak.drain().map(resident));
+        }
         if floor > self.peak_floor || (self.peak_floor == 0.0 && self.total.samples > 0) {
-            (self.peak_floor, self.peak_ms) = (floor.max(0.0), time_ms);
+            (self.peak_floor, self.peak_ms) = (floor, time_ms);
             let held = |stack: StackId| (stack, self.accounts[stack as usize].holding.held());
             self.peak_changes.extend(self.changed.peak.drain().map(held));
         }
     }
 
-    /// The range of tracked bytes, and the bytes allocated, since the last call.
-    pub fn take_interval(&mut self) -> (Band, u64) {
-        let tracked = self.tracked.take().unwrap_or(Band::at(self.total.resident.bytes as u64));
-        (tracked, std::mem::take(&mut self.allocated) as u64)
+    /// What has happened in the `length_ms` since the last call.
+    pub fn take_interval(&mut self, rss: u64, length_ms: u64) -> Interval {
+        Interval {
+            rss: Band::at(rss),
+            tracked: self.tracked.take().unwrap_or(Band::at(self.surely_held() as u64)),
+            doubtful_ms: ((self.total.resident.bytes - self.surely_held()) * length_ms as f64) as u64,
+            allocated: std::mem::take(&mut self.allocated) as u64,
+        }
     }
 
     pub fn take_epoch(&mut self) -> Epoch {
@@ -193,9 +210,11 @@ impl Books {
             let account = &mut self.accounts[stack as usize];
             let before = std::mem::replace(&mut account.allocated_before_epoch, account.allocated.bytes);
             let resident = account.holding.resident.estimate().bytes;
-            (stack, Change { resident, allocated: (account.allocated.bytes - before) as u64 })
+            let at_peak = self.at_epoch_peak.remove(&stack);
+            (stack, Change { resident, at_peak, allocated: (account.allocated.bytes - before) as u64 })
         };
-        Epoch(self.changed.epoch.drain().map(change).collect())
+        self.changed.epoch_peak.clear();
+        Epoch { changes: self.changed.epoch.drain().map(change).collect(), peak: std::mem::take(&mut self.epoch_peak) }
     }
 
     pub fn take_usage(&mut self) -> Vec<(StackId, Usage)> {

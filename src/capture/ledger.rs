@@ -6,7 +6,7 @@ use super::scene::Stage;
 use super::scribe::Delivery;
 use super::stacks::Stacks;
 use super::weigher::{SMALLEST_WEIGHED, Weigher};
-use crate::recording::{Band, Interval, Progress, Update};
+use crate::recording::{Progress, Update};
 use crate::target::residency::Pagemap;
 use rustc_hash::FxHashMap;
 use std::sync::atomic::Ordering::Relaxed;
@@ -111,9 +111,7 @@ impl<'a> Ledger<'a> {
         self.follow_rss(batch.progress.rss_end);
         self.books.observe(now);
 
-        let (tracked, allocated) = self.books.take_interval();
-        self.updates
-            .push(Update::Interval(before, Interval { rss: Band::at(batch.progress.rss_end), tracked, allocated }));
+        self.updates.push(Update::Interval(before, self.books.take_interval(batch.progress.rss_end, now - before)));
         self.updates.extend(batch.gap.map(|(from, to)| Update::Gap(from, to)));
         self.progress = batch.progress;
         if before / EPOCH_MS != now / EPOCH_MS {

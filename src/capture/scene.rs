@@ -44,7 +44,7 @@ pub struct Stage {
     pub channel: Arc<Channel>,
     /// Bytes of copied stacks that wait to be unwound.
     pub backlog: AtomicUsize,
-        pub rss_start: u64,
+    pub rss_start: u64,
     /// How much further RSS has risen than the probes account for.
     pub unexplained: AtomicU64,
     scene: Mutex<Arc<Scene>>,
@@ -61,7 +61,7 @@ impl Stage {
         let (backlog, unexplained, warnings) = Default::default();
         Self {
             target,
-                        channel,
+            channel,
             backlog,
             rss_start,
             unexplained,

@@ -69,7 +69,8 @@ impl<'a> Scribe<'a> {
         let stacks =
             raw.stacks.iter().map(|stack| Stack { node: self.named_nodes[stack.node as usize], ..*stack }).collect();
         let updates = [Update::Threads(raw.threads), Update::Stacks(stacks)].map(|update| Record::Process(0, update));
-        [Record::Frames(new_frames), Record::Nodes(new_nodes)].into_iter().chain(updates).collect()
+        let sources: Vec<_> = new_frames.iter().filter_map(|frame| self.sources.context(frame)).collect();
+        [Record::Frames(new_frames), Record::Nodes(new_nodes)].into_iter().chain(sources).chain(updates).collect()
     }
 
     /// Never empty.

@@ -1,7 +1,7 @@
 //! The target's source files, for the text of each line in a stack.
 
 use crate::pyframes::{Function, Scopes};
-use crate::recording::Frame;
+use crate::recording::{Frame, Record, is_installed};
 use crate::target::files::Files;
 use rustc_hash::FxHashMap;
 use std::cell::OnceCell;
@@ -12,6 +12,9 @@ const LARGEST_FILE: u64 = 8 << 20;
 const MOST_CACHED_BYTES: usize = 24 << 20;
 /// A longer line is generated or minified, and of no use to a reader.
 const LONGEST_LINE: usize = 1000;
+
+/// This many lines before and after each of the user's own are kept, to be listed with it.
+const CONTEXT: u32 = 6;
 
 struct Source {
     text: String,
@@ -52,6 +55,15 @@ impl<'a> Sources<'a> {
         let text = source.text.lines().nth((line as usize).wrapping_sub(1)).map(str::trim);
         frame.source = text.filter(|text| (1..=LONGEST_LINE).contains(&text.len())).map(str::to_owned);
         frame.source_is_newer = source.is_newer && frame.source.is_some();
+    }
+
+    /// The lines around a frame of the user's own code.
+    pub fn context(&mut self, frame: &Frame) -> Option<Record> {
+        let file = frame.file.as_ref().filter(|file| frame.source.is_some() && !is_installed(file))?;
+        let wanted = frame.line?.saturating_sub(CONTEXT)..=frame.line?.saturating_add(CONTEXT);
+        let lines = (1..=*wanted.end()).zip(self.get(file)?.text.lines());
+        let near = lines.filter(|(number, text)| wanted.contains(number) && text.len() <= LONGEST_LINE);
+        Some(Record::Source(file.clone(), near.map(|(number, text)| (number, text.trim_end().into())).collect()))
     }
 
     pub fn qualified_name(&mut self, function: &Function) -> String {

@@ -4,7 +4,7 @@ use super::capture_folder::{self, CaptureFolder};
 use super::progress::ProgressLine;
 use super::{choice, terminal, values};
 use crate::analysis::{Analysis, Selection};
-use crate::capture::{Options, Probing, Session};
+use crate::capture::{Observer, Options, Probing, Session};
 use crate::recording::Writer;
 use crate::report::{self, Format, printable};
 use crate::target::Process;
@@ -37,20 +37,26 @@ impl Arguments {
     pub fn names_a_process(&self) -> bool {
         self.process.pid.is_some() || self.process.name.is_some()
     }
+
+    /// Everything that can be refused before the process is touched.
+    pub fn prepare(&self) -> Result<(Session, Options, CaptureFolder, Writer)> {
+        let pid = self.process.resolve().map_err(untouched)?.context("no PID was given")?;
+        let session = prepare(pid)?;
+        let identity = session.identity();
+        let (folder, writer) =
+            CaptureFolder::claim(&self.folder, &identity.title(), identity.pid).map_err(untouched)?;
+        let probing = match (self.no_probes, self.force_probes) {
+            (true, _) => Probing::Never,
+            (_, true) => Probing::Forced,
+            _ => Probing::WhereSafe,
+        };
+        Ok((session, Options { duration: self.duration, probing }, folder, writer))
+    }
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let pid = arguments.process.resolve().map_err(untouched)?.context("no PID was given")?;
-    let session = prepare(pid)?;
-    let identity = session.identity();
-    let (folder, writer) =
-        CaptureFolder::claim(&arguments.folder, &identity.title(), identity.pid).map_err(untouched)?;
-    let probing = match (arguments.no_probes, arguments.force_probes) {
-        (true, _) => Probing::Never,
-        (_, true) => Probing::Forced,
-        _ => Probing::WhereSafe,
-    };
-    record(session, Options { duration: arguments.duration, probing }, folder, writer)
+    let (session, options, folder, writer) = arguments.prepare()?;
+    record(session, options, folder, writer, |_| ProgressLine::new(options.duration))
 }
 
 pub fn prepare(pid: i32) -> Result<Session> {
@@ -65,11 +71,18 @@ fn with_state(error: anyhow::Error, state: &str) -> anyhow::Error {
     anyhow!("{cause}\n{}", format!("{state} {remedy}").trim_end())
 }
 
-fn untouched(error: anyhow::Error) -> anyhow::Error {
+pub fn untouched(error: anyhow::Error) -> anyhow::Error {
     with_state(error, "Nothing was changed.")
 }
 
-pub fn record(session: Session, options: Options, folder: CaptureFolder, mut writer: Writer) -> Result<()> {
+/// `observer` is given the flag that ends the recording.
+pub fn record<O: Observer>(
+    session: Session,
+    options: Options,
+    folder: CaptureFolder,
+    mut writer: Writer,
+    observer: impl FnOnce(Arc<AtomicBool>) -> O,
+) -> Result<()> {
     let interrupted = Arc::new(AtomicBool::new(false));
     // A second Ctrl-C ends us at once, which the target survives at any instant.
     flag::register_conditional_default(SIGINT, interrupted.clone())?;
@@ -80,7 +93,8 @@ pub fn record(session: Session, options: Options, folder: CaptureFolder, mut wri
     flag::register(SIGXFSZ, Arc::default())?;
 
     let pid = session.identity().pid;
-    if let Err(error) = session.record(options, &interrupted, &mut writer, &mut ProgressLine::new(options.duration)) {
+    let outcome = session.record(options, &interrupted, &mut writer, &mut observer(interrupted.clone()));
+    if let Err(error) = outcome {
         folder.abandon();
         return Err(with_state(error.context(format!("cannot attach to {pid}")), "The process runs on as before."));
     }

@@ -1,6 +1,7 @@
 //! `memattach demo`. The program is our own child, which the kernel lets us trace without privileges.
 
 use super::capture_folder::{self, CaptureFolder};
+use super::progress::ProgressLine;
 use super::{attach, terminal, values};
 use crate::capture::{Options, Probing};
 use anyhow::{Context, Result, ensure};
@@ -69,6 +70,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
             Options { duration: Some(arguments.duration), probing: Probing::WhereSafe },
             folder,
             writer,
+            |_| ProgressLine::new(Some(arguments.duration)),
         ),
         Err(error) => {
             folder.abandon();

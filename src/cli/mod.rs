@@ -8,6 +8,7 @@ mod doctor;
 mod progress;
 mod report;
 mod terminal;
+mod top;
 mod values;
 
 use clap::error::ErrorKind;
@@ -31,6 +32,8 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Record a process, and watch its memory by line as it changes
+    Top(top::Arguments),
     /// Render a capture again, in another format or view
     Report(report::Arguments),
     /// Say what will work here or on one process, and how to fix what will not
@@ -52,6 +55,7 @@ pub fn main() -> ExitCode {
             Arguments::command().error(ErrorKind::MissingRequiredArgument, "give a PID, or --name TEXT").exit()
         }
         None => attach::run(arguments.attach),
+        Some(Command::Top(arguments)) => top::run(arguments),
         Some(Command::Report(arguments)) => report::run(arguments),
         Some(Command::Demo(arguments)) => demo::run(arguments),
         Some(Command::Doctor(arguments)) => doctor::run(arguments),

@@ -39,7 +39,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let recording = recording::read(&path)?;
     let analysis = Analysis::new(&recording);
     // The other formats carry their warnings inside.
-    if matches!(arguments.format, Format::Folded | Format::Svg) {
+    if matches!(arguments.format, Format::Folded | Format::Svg | Format::Lines) {
         analysis.warnings.iter().for_each(|warning| terminal::tell(&format!("Warning: {warning}")));
     }
     let selection = Selection { view: arguments.view, measure: arguments.measure };

@@ -1,7 +1,8 @@
 //! The data model. Fields and variants are stored by position: append variants, and change nothing else
 //! without a new format version and a migration.
 
-use super::series::{Merge, Series};
+use super::series::Series;
+use super::{Epoch, Interval};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
@@ -98,66 +99,6 @@ pub struct Usage {
     pub allocated_blocks: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Band {
-    pub low: u64,
-    pub high: u64,
-}
-
-impl Band {
-    pub fn at(value: u64) -> Self {
-        Self { low: value, high: value }
-    }
-
-    pub fn cover(&mut self, other: Self) {
-        *self = Self { low: self.low.min(other.low), high: self.high.max(other.high) };
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Interval {
-    pub rss: Band,
-    /// Resident bytes allocated since the recording began.
-    pub tracked: Band,
-    pub allocated: u64,
-}
-
-impl Merge for Interval {
-    const FINEST_MS: u64 = 20;
-    const MOST_BUCKETS: u64 = 1024;
-
-    fn merge(&mut self, later: Self) {
-        self.rss.cover(later.rss);
-        self.tracked.cover(later.tracked);
-        self.allocated = self.allocated.saturating_add(later.allocated);
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Change {
-    /// At the end of the epoch.
-    pub resident: u64,
-    /// During the epoch.
-    pub allocated: u64,
-}
-
-/// The stacks whose memory changed during a stretch of time.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Epoch(pub BTreeMap<StackId, Change>);
-
-impl Merge for Epoch {
-    const FINEST_MS: u64 = 100;
-    const MOST_BUCKETS: u64 = 128;
-
-    fn merge(&mut self, later: Self) {
-        for (stack, change) in later.0 {
-            let merged = self.0.entry(stack).or_default();
-            *merged =
-                Change { resident: change.resident, allocated: merged.allocated.saturating_add(change.allocated) };
-        }
-    }
-}
-
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
     pub pid: i32,
@@ -225,6 +166,8 @@ pub struct Recording {
     pub nodes: Vec<Node>,
     pub processes: Vec<Process>,
     pub warnings: Vec<String>,
+    /// By file and number, the lines around those of the user's own frames.
+    pub sources: BTreeMap<String, BTreeMap<u32, String>>,
 }
 
 /// One step in the making of a recording.
@@ -235,6 +178,7 @@ pub enum Record {
     Warning(String),
     /// For the process with this index, which may be the next unused one.
     Process(u32, Update),
+    Source(String, BTreeMap<u32, String>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -279,6 +223,7 @@ impl Recording {
             }
             Record::Warning(warning) if self.warnings.contains(&warning) => {}
             Record::Warning(warning) => self.warnings.push(warning),
+            Record::Source(file, lines) => self.sources.entry(file).or_default().extend(lines),
             Record::Process(index, update) => {
                 if index as usize == self.processes.len() {
                     self.processes.push(Process::default());
@@ -293,6 +238,7 @@ impl Recording {
     pub fn to_records(&self) -> Vec<Record> {
         let mut records = vec![Record::Frames(self.frames.clone()), Record::Nodes(self.nodes.clone())];
         records.extend(self.warnings.iter().cloned().map(Record::Warning));
+        records.extend(self.sources.clone().into_iter().map(|(file, lines)| Record::Source(file, lines)));
         for (process, index) in self.processes.iter().zip(0..) {
             records.extend(process.to_updates().into_iter().map(|update| Record::Process(index, update)));
         }
@@ -357,7 +303,7 @@ impl Process {
                 self.timeline.push(time, interval);
             }
             Update::Epoch(time, epoch) => {
-                require(time < MOST_MS && epoch.0.keys().all(exists))?;
+                require(time < MOST_MS && epoch.changes.keys().all(exists))?;
                 self.history.push(time, epoch);
             }
             Update::Progress(progress) => {

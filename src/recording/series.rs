@@ -30,6 +30,21 @@ impl<T: Merge> Series<T> {
         self.add(time_ms, value);
     }
 
+    /// The same on another clock, which began `earlier_ms` before ours, in buckets at least `width_ms` wide.
+    pub fn shifted(&self, earlier_ms: u64, width_ms: u64) -> Self
+    where
+        T: Clone,
+    {
+        let mut shifted = Self { width_ms, buckets: Vec::new() };
+        self.buckets.iter().for_each(|(start, value)| shifted.add(start + earlier_ms, value.clone()));
+        shifted
+    }
+
+    /// How wide the buckets of a recording of this length are.
+    pub fn width_for(length_ms: u64) -> u64 {
+        T::FINEST_MS * (length_ms / T::FINEST_MS / T::MOST_BUCKETS + 1).next_power_of_two()
+    }
+
     fn add(&mut self, time_ms: u64, value: T) {
         let start = time_ms - time_ms % self.width_ms;
         match self.buckets.last_mut() {
@@ -59,7 +74,7 @@ mod tests {
         let mut series = Series::default();
         for time in (0..86_400_000).step_by(1000) {
             let rss = Band::at(if time == 5_000_000 { 900 } else { 100 });
-            series.push(time, Interval { rss, tracked: Band::at(0), allocated: 1 });
+            series.push(time, Interval { rss, allocated: 1, ..Interval::default() });
         }
         assert!(series.buckets().len() as u64 <= Interval::MOST_BUCKETS);
         assert_eq!(

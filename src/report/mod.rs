@@ -1,10 +1,13 @@
 //! One renderer for each format.
 
+pub mod dashboard;
 mod escape;
 mod flame_layout;
 mod folded;
-mod html;
 mod json;
+mod lines;
+mod page;
+mod screen;
 mod svg;
 mod text;
 
@@ -26,6 +29,8 @@ pub enum Format {
     Json,
     /// One stack a line, for other flame-graph tools
     Folded,
+    /// Your source, with its memory beside each line
+    Lines,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -45,9 +50,10 @@ impl Default for Options {
 pub fn render(analysis: &Analysis, format: Format, options: &Options) -> String {
     match format {
         Format::Text => text::render(analysis, options),
-        Format::Html => html::render(analysis, &options.selection),
+        Format::Html => page::render(analysis, &options.selection),
         Format::Svg => svg::render(analysis, &options.selection),
         Format::Json => json::render(analysis),
+        Format::Lines => lines::render(analysis, options),
         Format::Folded => folded::render(analysis, &options.selection),
     }
 }

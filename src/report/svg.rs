@@ -40,7 +40,7 @@ pub fn render(analysis: &Analysis, selection: &Selection) -> String {
     canvas.paragraph(HOW_TO_READ, "about");
     canvas.legend();
     if layout.boxes.is_empty() {
-        canvas.paragraph(&format!("There is nothing to draw. {}", analysis.verdict()), "about");
+        canvas.paragraph(&format!("There is nothing to draw. {}", analysis.why_empty()), "about");
     }
     layout.boxes.iter().for_each(|placed| canvas.frame(analysis, &tree, placed));
     canvas.y += layout.height + MARGIN;

@@ -1,0 +1,101 @@
+//! What is kept of each stretch of time.
+
+use super::StackId;
+use super::series::Merge;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Band {
+    pub low: u64,
+    pub high: u64,
+}
+
+impl Band {
+    pub fn at(value: u64) -> Self {
+        Self { low: value, high: value }
+    }
+
+    pub fn cover(&mut self, other: Self) {
+        *self = Self { low: self.low.min(other.low), high: self.high.max(other.high) };
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Interval {
+    pub rss: Band,
+    /// Resident bytes allocated since the recording began, as far as they are sure.
+    pub tracked: Band,
+    /// The rest of their estimate, which may be sampling noise, times the milliseconds for which it was held.
+    pub doubtful_ms: u64,
+    pub allocated: u64,
+}
+
+impl Merge for Interval {
+    const FINEST_MS: u64 = 20;
+    const MOST_BUCKETS: u64 = 1024;
+
+    fn merge(&mut self, later: Self) {
+        self.rss.cover(later.rss);
+        self.tracked.cover(later.tracked);
+        self.doubtful_ms = self.doubtful_ms.saturating_add(later.doubtful_ms);
+        self.allocated = self.allocated.saturating_add(later.allocated);
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Change {
+    /// At the end of the epoch.
+    pub resident: u64,
+    /// At the epoch's highest point. `None` if it had not changed by then.
+    pub at_peak: Option<u64>,
+    /// During the epoch.
+    pub allocated: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Epoch {
+    /// The stacks whose memory changed.
+    pub changes: BTreeMap<StackId, Change>,
+    /// What was surely held at its highest point.
+    pub peak: u64,
+}
+
+impl Merge for Epoch {
+    const FINEST_MS: u64 = 100;
+    const MOST_BUCKETS: u64 = 128;
+
+    fn merge(&mut self, later: Self) {
+        let peaks_later = later.peak > self.peak;
+        if peaks_later {
+            self.peak = later.peak;
+            self.changes.values_mut().for_each(|change| change.at_peak = Some(change.resident));
+        }
+        for (stack, change) in later.changes {
+            let merged = self.changes.entry(stack).or_default();
+            *merged = Change {
+                resident: change.resident,
+                at_peak: change.at_peak.filter(|_| peaks_later).or(merged.at_peak),
+                allocated: merged.allocated.saturating_add(change.allocated),
+            };
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn merged_epochs_keep_who_held_what_at_the_higher_peak() {
+        let epoch = |peak, stack, at_peak, resident| Epoch {
+            changes: [(stack, Change { resident, at_peak, allocated: 1 })].into(),
+            peak,
+        };
+        let mut merged = epoch(10, 0, Some(10), 7);
+        merged.merge(epoch(907, 1, Some(900), 0));
+        merged.merge(epoch(50, 2, Some(43), 43));
+        let at_peak: Vec<_> = merged.changes.values().map(|change| change.at_peak).collect();
+        assert_eq!((merged.peak, at_peak), (907, vec![Some(7), Some(900), None]));
+    }
+}

@@ -1,0 +1,20 @@
+//! Tells the user's own files from installed ones.
+
+const SYSTEM_FOLDERS: [&str; 4] = ["/usr/lib", "/lib", "/usr/include/", "/rustc/"];
+
+/// The path inside its installed package or the standard library, for a file that is not the user's own.
+pub fn library_path(path: &str) -> Option<&str> {
+    let after = |marker: &str| path.rsplit_once(marker).map(|(_, rest)| rest);
+    let in_standard_library = || {
+        let (version, rest) = after("/lib/python3.").or_else(|| after("/lib64/python3."))?.split_once('/')?;
+        version.trim_end_matches('t').parse::<u8>().ok().map(|_| rest)
+    };
+    let frozen = path.starts_with("<frozen ").then_some(path);
+    after("/site-packages/").or_else(|| after("/dist-packages/")).or_else(in_standard_library).or(frozen)
+}
+
+pub fn is_installed(path: &str) -> bool {
+    SYSTEM_FOLDERS.iter().any(|folder| path.starts_with(folder))
+        || path.contains("/.cargo/registry/")
+        || library_path(path).is_some()
+}

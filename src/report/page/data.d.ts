@@ -1,0 +1,64 @@
+// What `data.rs` packs into the page. A "row" is an index into the columns of `stacks` and of each `Sums`.
+
+interface Caption {
+  name: string;
+  place: string;
+  role: number;
+  /** With the whole signature and path. */
+  full: string;
+  source: string;
+}
+
+/** One tree for all paths. A node's parent is -1 at the top. */
+interface Paths {
+  labels: Caption[];
+  parent: number[];
+  label: number[];
+}
+
+interface Sums {
+  view: string;
+  measure: string;
+  title: string;
+  bytes: ArrayLike<number>;
+  /** The standard error of the bytes. */
+  deviation: ArrayLike<number>;
+  blocks: ArrayLike<number>;
+}
+
+/** The rows of one process that changed in one stretch of time, and by how much since its start. */
+interface Epoch {
+  process: number;
+  index: number;
+  peak: number;
+  stack: number[];
+  gained: number[];
+  toPeak: number[];
+  allocated: number[];
+}
+
+interface Band {
+  low: number[];
+  high: number[];
+}
+
+interface SourceFile {
+  title: string;
+  isNewer: boolean;
+  lines: { number: number | null; text: string }[];
+}
+
+interface Data {
+  first: { view: string; measure: string };
+  whyEmpty: string;
+  mergedStacks: number;
+  paths: Paths;
+  /** Labels. */
+  processes: number[];
+  files: SourceFile[];
+  /** `folded` and `whole` are nodes, `thread` is a label, and `line` counts through the lines of all files. */
+  stacks: { folded: number[]; whole: number[]; process: number[]; thread: number[]; line: number[] };
+  sums: Sums[];
+  history: { widthMs: number; count: number; epochs: Epoch[] };
+  timeline: { lengthMs: number; widthMs: number; rss: Band; held: Band; rate: number[] };
+}
