@@ -8,6 +8,7 @@ compile_error!("memattach runs on x86-64 Linux only");
 mod analysis;
 mod capture;
 mod cli;
+mod heap;
 mod probe;
 mod pyframes;
 mod recording;
@@ -16,6 +17,7 @@ mod sys;
 mod target;
 #[cfg(test)]
 mod testing;
+mod torch;
 mod unwind;
 
 /// Runs the `memattach` command with this process's arguments.

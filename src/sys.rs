@@ -2,10 +2,12 @@
 #![allow(unsafe_code)]
 
 use nix::errno::Errno;
+use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::Pid;
 use std::fs::File;
 use std::io;
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::{AtomicI32, AtomicU32, Ordering::Relaxed};
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,11 +18,25 @@ pub enum Stop {
     SystemCall,
     /// About to take this signal.
     Signal(i32),
+    /// It has just begun another program.
+    Exec,
     Gone,
 }
 
+/// The command that `memattach run` has started.
+pub static OWN_CHILD: AtomicI32 = AtomicI32::new(0);
+
 // nix consumes a stop for a real-time signal and then fails, so waiting and resuming go through libc.
 pub fn poll_stop(tid: Pid) -> Option<Stop> {
+    // The end of a child of ours is for whoever started it to collect.
+    let peek = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT | WaitPidFlag::__WALL;
+    match waitid(Id::Pid(tid), peek) {
+        Ok(WaitStatus::StillAlive) => return None,
+        Ok(WaitStatus::Exited(..) | WaitStatus::Signaled(..)) if OWN_CHILD.load(Relaxed) == tid.as_raw() => {
+            return Some(Stop::Gone);
+        }
+        _ => {}
+    }
     let mut status = 0;
     // SAFETY: `status` is a valid place for the result.
     let waited = unsafe { libc::waitpid(tid.as_raw(), &mut status, libc::__WALL | libc::WNOHANG) };
@@ -29,6 +45,7 @@ pub fn poll_stop(tid: Pid) -> Option<Stop> {
         ..0 => Stop::Gone,
         _ if !libc::WIFSTOPPED(status) => Stop::Gone,
         _ if status >> 16 == libc::PTRACE_EVENT_STOP => Stop::Paused,
+        _ if status >> 16 == libc::PTRACE_EVENT_EXEC => Stop::Exec,
         _ if libc::WSTOPSIG(status) == libc::SIGTRAP | 0x80 => Stop::SystemCall,
         _ => Stop::Signal(libc::WSTOPSIG(status)),
     })
@@ -112,11 +129,20 @@ pub fn set_thread_groups(groups: &[u32]) -> nix::Result<()> {
 /// Runs `work` with Ctrl-Z and its relatives ignored. Were we stopped during it, the target would stay stopped too.
 pub fn without_job_control<T>(work: impl FnOnce() -> T) -> T {
     const SIGNALS: [i32; 3] = [libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU];
+    /// How many threads are in here, and what the signals did before.
+    static HOLDERS: Mutex<(usize, [libc::sighandler_t; 3])> = Mutex::new((0, [0; 3]));
     // SAFETY: we install no handler for these signals, so only their default and ignoring are exchanged.
-    let set = |signal, action| unsafe { libc::signal(signal, action) };
-    let before = SIGNALS.map(|signal| (signal, set(signal, libc::SIG_IGN)));
+    let set = |actions: [_; 3]| std::array::from_fn(|index| unsafe { libc::signal(SIGNALS[index], actions[index]) });
+    let holders = || HOLDERS.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut entering = holders();
+    *entering = (entering.0 + 1, if entering.0 == 0 { set([libc::SIG_IGN; 3]) } else { entering.1 });
+    drop(entering);
     let result = work();
-    before.into_iter().for_each(|(signal, action)| _ = set(signal, action));
+    let mut leaving = holders();
+    leaving.0 -= 1;
+    if leaving.0 == 0 {
+        set(leaving.1);
+    }
     result
 }
 
@@ -139,4 +165,13 @@ pub fn map_file(file: &File) -> io::Result<memmap2::Mmap> {
 /// Between two polls of a traced thread, which may need this very processor to reach its stop.
 pub fn pause_briefly() {
     std::thread::sleep(Duration::from_micros(10));
+}
+
+/// Whether the file gives capabilities to whoever runs it.
+pub fn has_capabilities(path: &std::path::Path) -> bool {
+    // SAFETY: both strings end in a zero, and with a size of 0 nothing is written.
+    let size = |path: &std::ffi::CStr| unsafe {
+        libc::getxattr(path.as_ptr(), c"security.capability".as_ptr(), std::ptr::null_mut(), 0)
+    };
+    nix::NixPath::with_nix_path(path, size).is_ok_and(|size| size > 0)
 }

@@ -34,6 +34,13 @@ impl From<Estimate> for Amount {
     }
 }
 
+/// An exact amount.
+impl From<f64> for Amount {
+    fn from(bytes: f64) -> Self {
+        Self { bytes, variance: 0.0 }
+    }
+}
+
 impl std::ops::AddAssign for Amount {
     fn add_assign(&mut self, other: Self) {
         self.bytes += other.bytes;

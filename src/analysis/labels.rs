@@ -16,8 +16,10 @@ pub enum Role {
 impl Role {
     pub const ALL: [Self; 5] = [Self::User, Self::Library, Self::Native, Self::Allocator, Self::Marker];
 
-    pub fn description(self) -> &'static str {
+    pub fn description(self, of_holders: bool) -> &'static str {
         match self {
+            Self::Allocator if of_holders => "what is held",
+            Self::Marker if of_holders => "no holder",
             Self::User => "your code",
             Self::Library => "Python library",
             Self::Native => "native code",
@@ -100,8 +102,8 @@ const CALL_WRAPPERS: [(&str, &str); 7] = [
 ];
 const STANDARD_NAMESPACES: [&str; 6] = ["std::", "core::", "alloc::", "__gnu_cxx::", "__rust", "operator new"];
 
-/// A label for each of the recording's frames.
-pub fn of(recording: &Recording) -> Vec<Label> {
+/// A label for each of these frames of the recording.
+pub fn of_frames(recording: &Recording, frames: &[Frame]) -> Vec<Label> {
     let identities = || recording.processes.iter().map(|process| &process.identity);
     let scripts = identities().filter_map(|identity| identity.command.iter().find(|word| word.ends_with(".py")));
     let script_folders = scripts.filter_map(|script| Some(script.rsplit_once('/')?.0));
@@ -110,7 +112,7 @@ pub fn of(recording: &Recording) -> Vec<Label> {
         interpreters: identities().filter_map(|identity| Some(identity.python.as_ref()?.1.as_str())).collect(),
         executables: identities().map(|identity| identity.executable.as_str()).collect(),
     };
-    recording.frames.iter().map(|frame| context.label(frame)).collect()
+    frames.iter().map(|frame| context.label(frame)).collect()
 }
 
 struct Context<'a> {
@@ -124,10 +126,8 @@ impl Context<'_> {
         match frame.kind {
             FrameKind::Python => self.python(frame),
             FrameKind::Native => self.native(frame),
-            FrameKind::Allocator | FrameKind::FirstTouch | FrameKind::PageFault => {
-                Label { role: Role::Allocator, ..Label::marker(&frame.name) }
-            }
             FrameKind::Missing => Label::marker(&frame.name),
+            _ => Label { role: Role::Allocator, ..Label::marker(&frame.name) },
         }
     }
 

@@ -1,6 +1,8 @@
 //! Pure functions from a recording to what the reports show.
 
+mod account;
 mod amount;
+mod family;
 mod findings;
 mod labels;
 mod listing;
@@ -13,6 +15,7 @@ mod trend;
 pub mod units;
 mod views;
 
+pub use account::{part_names, role_names};
 pub use amount::Amount;
 pub use findings::{Finding, Severity};
 pub use labels::{Label, Role};
@@ -23,7 +26,7 @@ pub use timeline::{Clock, Level, Rates};
 pub use tree::{Shown, Tree};
 pub use views::{Measure, Selection, View};
 
-use crate::recording::Recording;
+use crate::recording::{Ending, Recording, ThreadStack};
 
 pub struct Analysis<'a> {
     pub recording: &'a Recording,
@@ -39,25 +42,59 @@ pub struct Analysis<'a> {
 
 impl<'a> Analysis<'a> {
     pub fn new(recording: &'a Recording) -> Self {
-        let labels = labels::of(recording);
+        let labels = labels::of_frames(recording, &recording.frames);
         let sites = sites::of(recording, &labels);
-        let findings = findings::of(recording, &sites);
         let quality = Quality::of(recording);
-        let warnings = recording.warnings.iter().cloned().chain(quality.warnings(recording)).collect();
-        Self { recording, labels, sites, findings, quality, warnings }
+        let of_accounts =
+            recording.processes.iter().flat_map(|process| &process.account).flat_map(|account| &account.warnings);
+        let mut warnings: Vec<String> = Vec::new();
+        for warning in recording.warnings.iter().chain(of_accounts).cloned().chain(quality.warnings(recording)) {
+            warnings.extend((!warnings.contains(&warning)).then_some(warning));
+        }
+        let mut analysis = Self { recording, labels, sites, findings: Vec::new(), quality, warnings };
+        analysis.findings = findings::of(&analysis);
+        analysis
     }
 
     /// The sites that have bytes in this selection, largest first.
     pub fn ranked_sites(&self, selection: &Selection) -> Vec<(&Site, Amount)> {
-        let amounts = self.sites.iter().map(|site| (site, site.amount(self.recording, selection)));
+        self.ranked_among(selection, |_| true)
+    }
+
+    pub fn ranked_among(&self, selection: &Selection, is_wanted: impl Fn(&Site) -> bool) -> Vec<(&Site, Amount)> {
+        let amounts =
+            self.sites.iter().filter(|site| is_wanted(site)).map(|site| (site, site.amount(self.recording, selection)));
         let mut ranked: Vec<_> = amounts.filter(|(_, amount)| amount.bytes >= 1.0).collect();
         ranked.sort_by(|a, b| b.1.bytes.total_cmp(&a.1.bytes));
         ranked
     }
 
+    pub fn title(&self, selection: &Selection) -> String {
+        let is_core = self.recording.processes.iter().any(|process| process.ending == Some(Ending::Dumped));
+        if is_core { selection.title().replace("resident bytes", "bytes in the core") } else { selection.title() }
+    }
+
+    /// What was only read has no stacks, so its holders stand in for the default view.
+    pub fn shown(&self, wanted: &Selection) -> Selection {
+        let was_recorded = self.recording.processes.iter().any(|process| process.was_recorded());
+        if was_recorded || *wanted != Selection::LIVE { *wanted } else { Selection::HOLDERS }
+    }
+
+    /// A thread's frames without their plumbing, each with its source text.
+    pub fn standing_labels<'t>(&self, thread: &'t ThreadStack) -> Vec<(Label, Option<&'t str>)> {
+        let labelled = labels::of_frames(self.recording, &thread.frames).into_iter().zip(&thread.frames).enumerate();
+        // The innermost frames say what it was doing, whatever they are.
+        let telling =
+            labelled.filter(|(index, (label, _))| label.plumbing.is_none() || index + 3 >= thread.frames.len());
+        telling.map(|(_, (label, frame))| (label, frame.source.as_deref())).collect()
+    }
+
     /// Why no stack has any bytes.
     pub fn why_empty(&self) -> String {
         match self.quality.samples {
+            _ if !self.recording.processes.iter().any(|process| process.was_recorded()) => {
+                "Nothing was recorded, so only holders can be shown.".into()
+            }
             0 => format!(
                 "The process allocated next to nothing in {}. Record it while it is doing its work.",
                 units::time(self.quality.elapsed_ms)

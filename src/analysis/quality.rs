@@ -50,20 +50,15 @@ impl Quality {
     pub fn warnings(&self, recording: &Recording) -> Vec<String> {
         let mut warnings = Vec::new();
         for process in &recording.processes {
-            let when = time(process.progress.elapsed_ms);
+            let (when, is_first) = (time(process.progress.elapsed_ms), std::ptr::eq(process, &recording.processes[0]));
+            let who = if is_first { "The process".into() } else { format!("Process {}", process.identity.pid) };
             warnings.extend(process.ending.and_then(|ending| match ending {
-                Ending::TimeUp | Ending::Interrupted => None,
-                Ending::Exiting => {
-                    Some(format!("The process exited after {when}. \"Held\" means just before it began to shut down."))
-                }
-                Ending::Vanished => Some(format!(
-                    "The process ended or was killed after {when}. \"Held\" means at that moment."
-                )),
-                Ending::Replaced => Some(format!(
-                    "The process ran another program (exec) after {when}. Attach again to record that one."
-                )),
-                Ending::Sandboxed => Some(format!("The process installed a seccomp filter after {when}, so the probes switched themselves off. Attach again to go on.")),
-                Ending::TakenOver => Some(format!("Another memattach took the process over after {when}.")),
+                Ending::Exiting if is_first && process.identity.missed_ms > 0 => Some(format!("{who} exited after {when}. \"Held\" means just before it began to shut down.")),
+                Ending::Vanished if is_first => Some(format!("{who} ended or was killed after {when}. \"Held\" means at that moment.")),
+                Ending::Replaced if is_first => Some(format!("{who} ran another program (exec) after {when}.")),
+                Ending::Sandboxed => Some(format!("{who} installed a seccomp filter after {when}, so the probes switched themselves off. Attach again to go on.")),
+                Ending::TakenOver => Some(format!("Another memattach took process {} over after {when}.", process.identity.pid)),
+                _ => None,
             }));
             if let Some((first, _)) = process.gaps.first() {
                 let missing = process.gaps.iter().map(|(from, to)| to - from).sum();

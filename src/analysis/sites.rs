@@ -1,7 +1,7 @@
 //! Groups stacks by the line to blame: the innermost frame of the user's own code.
 
 use super::{Amount, Analysis, Label, Role, Selection};
-use crate::recording::{FrameId, FrameKind, Recording, StackId};
+use crate::recording::{Frame, FrameId, FrameKind, Recording, StackId};
 use rustc_hash::FxHashMap;
 
 pub struct Site {
@@ -56,13 +56,16 @@ impl Site {
         self.stacks.iter().map(|&stack| selection.amount(&recording.processes[self.process], stack)).sum()
     }
 
+    /// The innermost frame of one of its stacks.
+    pub fn allocator<'a>(&self, recording: &'a Recording, stack: StackId) -> &'a Frame {
+        let node = recording.processes[self.process].stacks[stack as usize].node;
+        &recording.frames[recording.nodes[node as usize].frame as usize]
+    }
+
     /// The bytes that it still holds through stacks that end in this kind of frame.
     pub fn held_through(&self, recording: &Recording, kind: FrameKind) -> f64 {
         let process = &recording.processes[self.process];
-        let ends_so = |stack: &&StackId| {
-            recording.frames[recording.nodes[process.stacks[**stack as usize].node as usize].frame as usize].kind
-                == kind
-        };
+        let ends_so = |stack: &&StackId| self.allocator(recording, **stack).kind == kind;
         self.stacks.iter().filter(ends_so).map(|&stack| Selection::LIVE.amount(process, stack).bytes).sum()
     }
 

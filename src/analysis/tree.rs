@@ -1,8 +1,9 @@
 //! Stacks merged into the tree that a flame graph draws, with their plumbing folded.
 
 use super::labels::Plumbing;
-use super::{Amount, Analysis, Label, Selection};
-use crate::recording::FrameId;
+use super::units::count;
+use super::{Amount, Analysis, Label, Role, Selection, View, part_names};
+use crate::recording::{FrameId, HolderId, Origin, Part, Tally};
 use rustc_hash::FxHashMap;
 
 /// Up to this many frames in a row that look the same are overloads handing a call on, and are shown as one.
@@ -12,6 +13,10 @@ const MOST_OVERLOADS: usize = 3;
 pub enum Shown {
     Frame(FrameId),
     Fold(Plumbing),
+    /// By process: one step of a holder's path, and with a number, that entry of its contents.
+    Holder(usize, HolderId, Option<usize>),
+    /// By process: a part of its account, and with a number, that region. These stand in where no holders are known.
+    Part(usize, Part, Option<usize>),
 }
 
 pub struct Branch {
@@ -53,7 +58,78 @@ impl Analysis<'_> {
         match shown {
             Shown::Frame(frame) => self.labels[frame as usize].clone(),
             Shown::Fold(plumbing) => Label::marker(plumbing.marker()),
+            Shown::Holder(process, id, content) => {
+                let Some(holder) =
+                    self.recording.processes[process].account.as_ref().map(|it| &it.holders[id as usize])
+                else {
+                    return Label::marker("");
+                };
+                let (name, place, role) = match (content.map(|index| &holder.contents[index]), holder.origin) {
+                    (Some((name, tally)), _) => (name.clone(), format!("× {}", count(tally.count)), Role::Allocator),
+                    (_, Origin::User) => (holder.step.clone(), holder.type_name.clone(), Role::User),
+                    (_, Origin::Library) => (holder.step.clone(), holder.type_name.clone(), Role::Library),
+                    (_, origin) => (
+                        holder.step.clone(),
+                        String::new(),
+                        if origin == Origin::Native { Role::Native } else { Role::Marker },
+                    ),
+                };
+                Label { name, place, role, plumbing: None }
+            }
+            Shown::Part(_, part, None) => Label::marker(part_names(part).1),
+            Shown::Part(process, _, Some(index)) => Label {
+                role: Role::Native,
+                ..Label::marker(
+                    self.recording.processes[process].account.as_ref().map_or("", |it| &it.regions[index].1),
+                )
+            },
         }
+    }
+
+    /// With the whole signature and path.
+    pub fn full_name(&self, shown: Shown) -> String {
+        match shown {
+            Shown::Frame(frame) => self.recording.frames[frame as usize].full_name(),
+            Shown::Holder(process, id, None) => {
+                self.recording.processes[process].account.as_ref().map_or(String::new(), |it| it.path(id))
+            }
+            _ => self.label(shown).name,
+        }
+    }
+
+    /// The `holders` view of one process: each path, with its bytes and its number of objects.
+    pub fn holder_paths(&self, process: usize) -> Vec<(Vec<Shown>, Tally)> {
+        let Some(account) = &self.recording.processes[process].account else { return Vec::new() };
+        let mut paths = Vec::new();
+        for (id, holder) in (0..).zip(&account.holders) {
+            let mut steps: Vec<_> = account.ancestry(id).map(|step| Shown::Holder(process, step, None)).collect();
+            steps.reverse();
+            let contents = holder.contents.iter().enumerate().filter(|(_, (_, tally))| tally.bytes > 0);
+            paths.extend(contents.map(|(index, (_, tally))| {
+                ([&steps[..], &[Shown::Holder(process, id, Some(index))]].concat(), *tally)
+            }));
+        }
+        for (&part, &bytes) in account.parts.iter().filter(|_| account.holders.is_empty()) {
+            let (top, mut rest) = (Shown::Part(process, part, None), bytes);
+            for (index, &(_, _, bytes)) in account.regions.iter().enumerate().filter(|(_, region)| region.0 == part) {
+                paths.push((vec![top, Shown::Part(process, part, Some(index))], Tally { count: 1, bytes }));
+                rest = rest.saturating_sub(bytes);
+            }
+            paths.extend((rest > 0).then_some((vec![top], Tally { count: 1, bytes: rest })));
+        }
+        paths
+    }
+
+    /// Every path that has bytes in this selection, outermost step first.
+    pub fn paths(&self, selection: &Selection, folds: bool) -> impl Iterator<Item = (Vec<Shown>, Amount)> {
+        self.recording.processes.iter().enumerate().flat_map(move |(number, process)| {
+            let stacks = selection.stacks(process).map(move |(stack, amount)| {
+                let frames = self.recording.frames_of(&process.stacks[stack as usize]);
+                (if folds { self.fold(&frames) } else { frames.into_iter().map(Shown::Frame).collect() }, amount)
+            });
+            let holders = if selection.view == View::Holders { self.holder_paths(number) } else { Vec::new() };
+            stacks.chain(holders.into_iter().map(|(path, tally)| (path, Amount::from(tally.bytes as f64))))
+        })
     }
 
     pub fn tree(&self, selection: &Selection) -> Tree {
@@ -63,22 +139,20 @@ impl Analysis<'_> {
         let mut alike = FxHashMap::default();
         let mut first_alike = |shown| match shown {
             Shown::Frame(frame) => *alike.entry(&self.labels[frame as usize]).or_insert(shown),
-            Shown::Fold(_) => shown,
+            _ => shown,
         };
-        for process in &self.recording.processes {
-            for (stack, amount) in selection.stacks(process) {
-                let mut at = 0;
-                branches[0].amount += amount;
-                for shown in self.fold(&self.recording.frames_of(&process.stacks[stack as usize])) {
-                    let shown = first_alike(shown);
-                    at = *known.entry((at, shown)).or_insert_with(|| {
-                        let new = branches.len();
-                        branches[at].children.push(new);
-                        branches.push(Branch { shown: Some(shown), amount: Amount::default(), children: Vec::new() });
-                        new
-                    });
-                    branches[at].amount += amount;
-                }
+        for (path, amount) in self.paths(selection, true) {
+            let mut at = 0;
+            branches[0].amount += amount;
+            for shown in path {
+                let shown = first_alike(shown);
+                at = *known.entry((at, shown)).or_insert_with(|| {
+                    let new = branches.len();
+                    branches[at].children.push(new);
+                    branches.push(Branch { shown: Some(shown), amount: Amount::default(), children: Vec::new() });
+                    new
+                });
+                branches[at].amount += amount;
             }
         }
         let sizes: Vec<f64> = branches.iter().map(|branch| branch.amount.bytes).collect();

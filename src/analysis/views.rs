@@ -13,6 +13,8 @@ pub enum View {
     Peak,
     /// Everything allocated while recording, freed or not
     Allocated,
+    /// What keeps memory alive, whenever it was allocated
+    Holders,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
@@ -34,11 +36,12 @@ impl Selection {
     pub const LIVE: Self = Self { view: View::Live, measure: Measure::Resident };
     pub const LIVE_REQUESTED: Self = Self { view: View::Live, measure: Measure::Requested };
     pub const PEAK: Self = Self { view: View::Peak, measure: Measure::Resident };
+    pub const HOLDERS: Self = Self { view: View::Holders, measure: Measure::Resident };
     pub const ALLOCATED: Self = Self { view: View::Allocated, measure: Measure::Requested };
 
     /// A freed block cannot be weighed, so the `allocated` view has only requested bytes.
     pub fn is_resident(&self) -> bool {
-        self.view != View::Allocated && self.measure == Measure::Resident
+        self.view == View::Holders || (self.view != View::Allocated && self.measure == Measure::Resident)
     }
 
     pub fn title(&self) -> String {
@@ -46,6 +49,7 @@ impl Selection {
             View::Live => "Allocated while recording and still held",
             View::Peak => "Allocated while recording and held at the peak",
             View::Allocated => "Allocated while recording, freed or not",
+            View::Holders => "What keeps memory alive",
         };
         format!("{view} ({} bytes)", self.measure_name())
     }
@@ -54,12 +58,12 @@ impl Selection {
         if self.is_resident() { "resident" } else { "requested" }
     }
 
-    /// `None` in the `allocated` view.
+    /// `None` in the `allocated` and `holders` views.
     pub fn held(&self, process: &Process, stack: StackId) -> Option<Held> {
         match self.view {
             View::Live => process.usage.get(&stack).map(|usage| usage.held),
             View::Peak => process.peak.get(&stack).copied(),
-            View::Allocated => None,
+            View::Allocated | View::Holders => None,
         }
     }
 

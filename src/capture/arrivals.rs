@@ -57,7 +57,7 @@ impl<'a> Arrivals<'a> {
         stage.change_scene(|scene| scene.python.clone_from(&python));
         if let Some(probes) = probes {
             // A filter may have been installed since, by an instruction that no probe sees.
-            let refusal = reason_against_probes(&stage.target.process, self.probing).map(anyhow::Error::msg);
+            let refusal = reason_against_probes(&stage.target.process, self.probing, false).map(anyhow::Error::msg);
             match refusal.map_or_else(|| probes.extend(&scene.modules, python.as_deref()), Err) {
                 Ok(()) => warnings.extend(probes.plan.warnings.iter().cloned()),
                 Err(_) if stage.ending().is_some() => {}

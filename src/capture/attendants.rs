@@ -4,20 +4,22 @@
 //! itself, and may displace another of the target's threads. So each processor that samples come from gets an
 //! attendant of its own, which steps in for the waiting thread and out again.
 
+use super::family::{House, Notice};
 use super::faults;
 use super::sampler::Sampler;
-use super::scene::Stage;
+use super::scene::{Stage, TICK};
 use crate::probe::channel::{Channel, Doorbell};
 use crate::recording::{Ending, Progress};
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
 use rustc_hash::FxHashSet;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::sync::mpsc::Sender;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-const TICK: Duration = Duration::from_millis(20);
+/// A further process dozes after this many ticks without a sample or a change in RSS.
+const TICKS_UNTIL_DOZING: u32 = 25;
 const TICKS_PER_REPORT: u64 = 12;
 const MOST_ATTENDANTS: usize = 128;
 /// What is short-lived and held at the end was allocated in the last moments, so those are sampled densely.
@@ -27,28 +29,37 @@ const CLOSING_BUDGET: f64 = 0.0015;
 const MOST_CLOSING_SHARE: f64 = 0.3;
 
 pub struct Schedule<'a> {
-    pub duration: Option<Duration>,
-    pub interrupted: &'a AtomicBool,
+    pub house: &'a House<'a>,
+    pub may_doze: bool,
     pub reports: Sender<Progress>,
 }
 
 pub struct Desk<'a> {
+    stage: &'a Arc<Stage>,
+    notices: Sender<Notice>,
     channel: &'a Channel,
     sampler: Mutex<Sampler<'a>>,
     closed: AtomicU32,
 }
 
 /// Returns when the recording is over.
-pub fn run<'a>(stage: &'a Stage, sampler: Sampler<'a>, schedule: Schedule) -> Ending {
+pub fn run<'a>(stage: &'a Arc<Stage>, sampler: Sampler<'a>, schedule: Schedule) -> Ending {
     crate::sys::prefer_prompt_scheduling();
-    let desk = &Desk { channel: &stage.channel, sampler: Mutex::new(sampler), closed: AtomicU32::new(0) };
+    let desk = &Desk {
+        stage,
+        notices: schedule.house.notices.clone(),
+        channel: &stage.channel,
+        sampler: Mutex::new(sampler),
+        closed: AtomicU32::new(0),
+    };
     std::thread::scope(|scope| {
         let mut attended = Attended { desk, processors: FxHashSet::default() };
-        let (mut end, mut reason, mut is_closing) = (schedule.duration.unwrap_or(Duration::MAX), Ending::TimeUp, false);
-        let began = Instant::now();
+        let (mut end, mut reason, mut is_closing) = (Duration::MAX, Ending::TimeUp, false);
+        let (began, house, mut quiet) = (stage.began, schedule.house, (0, (0, 0)));
         scope.spawn(|| faults::run(stage, desk));
         for tick in 0u64.. {
-            desk.serve_until(Doorbell::COMMON, Instant::now() + TICK);
+            desk.serve_until(Doorbell::COMMON, Instant::now() + stage.tick());
+            end = house.deadline.get().map_or(end, |deadline| end.min(deadline.saturating_duration_since(began)));
             let mut sampler = desk.sampler();
             if let Some(ending) = sampler.end_tick() {
                 return ending;
@@ -57,13 +68,17 @@ pub fn run<'a>(stage: &'a Stage, sampler: Sampler<'a>, schedule: Schedule) -> En
             if elapsed >= end {
                 break;
             }
-            if !is_closing && schedule.interrupted.load(SeqCst) {
+            if !is_closing && house.is_closing() {
                 (end, reason) = (end.min(elapsed + CLOSING), Ending::Interrupted);
             }
             if !is_closing && elapsed + CLOSING >= end {
                 is_closing = true;
                 sampler.spend((CLOSING_BUDGET * elapsed.div_duration_f64(CLOSING)).min(MOST_CLOSING_SHARE));
             }
+            sampler.share_budget(house.budget_part());
+            let signs = (sampler.journal.progress.samples, sampler.journal.progress.rss_end);
+            quiet = (if signs == quiet.1 { quiet.0 + 1 } else { 0 }, signs);
+            stage.is_dozing.store(schedule.may_doze && quiet.0 > TICKS_UNTIL_DOZING, SeqCst);
             let (processors, batch) = (sampler.take_processors(), sampler.journal.take_batch());
             drop(sampler);
             if tick.is_multiple_of(TICKS_PER_REPORT) {
@@ -119,6 +134,9 @@ impl<'a> Desk<'a> {
     }
 
     fn serve(&self) {
+        if let Some((tid, path)) = self.channel.take_exec() {
+            let _ = self.notices.send(Notice::Exec { stage: self.stage.clone(), tid, path });
+        }
         for mailbox in self.channel.waiting() {
             self.sampler().serve(mailbox);
             // Only now: the woken thread may take our processor, and we must not hold the sampler then.

@@ -1,9 +1,13 @@
 //! Adds up the sampled blocks by stack: held now, held at the peak, and ever allocated.
 
 use super::events::BlockId;
+use crate::heap::Samples;
 use crate::recording::{Band, Change, Epoch, Estimate, Held, Interval, StackId, Usage};
 use rustc_hash::{FxHashMap, FxHashSet};
+use std::collections::BTreeMap;
 use std::ops::Range;
+
+const MOST_FREED: usize = 1 << 15;
 
 #[derive(Clone, Debug)]
 pub struct Block {
@@ -16,6 +20,8 @@ pub struct Block {
     pub is_weighed: bool,
     /// Known from a page fault, so nobody will tell us of its end.
     pub is_page: bool,
+    /// A copy of a shared page, which makes this process no larger.
+    pub is_copy: bool,
 }
 
 impl Block {
@@ -96,6 +102,9 @@ pub struct Books {
     total: Holding,
     /// The part of the resident total that is known from page faults.
     in_pages: f64,
+    in_copies: f64,
+    /// By start: the end and the stack of the last block that was freed there.
+    freed: BTreeMap<u64, (u64, StackId)>,
     changed: Changed,
     peak_floor: f64,
     peak_ms: u64,
@@ -113,7 +122,34 @@ impl Books {
 
     /// Resident bytes: those known from calls, and those known from page faults.
     pub fn resident(&self) -> (f64, f64) {
-        (self.total.resident.bytes - self.in_pages, self.in_pages)
+        (self.total.resident.bytes - self.in_pages - self.in_copies, self.in_pages)
+    }
+
+    pub fn requested(&self) -> u64 {
+        self.total.requested.bytes as u64
+    }
+
+    pub fn samples(&self) -> Samples {
+        Samples {
+            live: self.blocks.values().map(|block| (block.stack, block.range.start, block.resident() as u64)).collect(),
+            freed: self.freed.iter().map(|(&start, &(end, stack))| (stack, start..end)).collect(),
+        }
+    }
+
+    /// Remembers where it was, in case the allocator keeps that memory.
+    pub fn free(&mut self, id: BlockId) -> Option<Block> {
+        let block = self.remove(id)?;
+        let Range { start, end } = block.range;
+        while let Some((&other, _)) =
+            self.freed.range(..end).next_back().filter(|(_, (other_end, _))| *other_end > start)
+        {
+            self.freed.remove(&other);
+        }
+        if self.freed.len() >= MOST_FREED {
+            self.freed.retain(|_, _| fastrand::bool());
+        }
+        self.freed.insert(start, (end, block.stack));
+        Some(block)
     }
 
     /// The best guess for a block of this stack that is freed before it can be weighed.
@@ -166,6 +202,9 @@ impl Books {
         self.total.add(sign, block);
         if block.is_page {
             self.in_pages += sign as f64 * block.resident();
+        }
+        if block.is_copy {
+            self.in_copies += sign as f64 * block.resident();
         }
         let Changed { epoch, epoch_peak, usage, peak } = &mut self.changed;
         for changed in [epoch, epoch_peak, usage, peak] {

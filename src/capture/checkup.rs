@@ -38,10 +38,10 @@ pub fn check_process(pid: i32) -> Vec<Check> {
         }
     };
     let (scene, identity) = (&session.scene, session.identity());
-    let process = &scene.modules.target.process;
+    let process = &scene.target.process;
     let attaching =
         check(Health::Good, "Attaching", format!("{} (pid {}) can be attached to.", identity.title(), identity.pid));
-    let seccomp = match reason_against_probes(process, Probing::WhereSafe) {
+    let seccomp = match reason_against_probes(process, Probing::WhereSafe, false) {
         None => check(Health::Good, "Seccomp", "No filter is in the probes' way."),
         Some(reason) => {
             check(Health::Limited, "Seccomp", format!("Only page faults would be sampled, because {reason}."))
@@ -52,7 +52,7 @@ pub fn check_process(pid: i32) -> Vec<Check> {
         (None, Some(warning)) => check(Health::Limited, "Python", format!("{warning} A newer memattach may know it.")),
         (None, None) => check(Health::Good, "Python", "None is loaded, so stacks will be native."),
     };
-    let plan = Plan::of(&scene.modules, scene.python.as_deref());
+    let plan = Plan::of(process, &scene.modules, scene.python.as_deref());
     let mut checks = vec![kernel(), attaching, seccomp, python, allocators(&plan)];
     checks.extend(plan.warnings.iter().map(|warning| check(Health::Limited, "Allocators", warning)));
     checks.extend([symbols(&scene.modules), page_faults(process.pid)]);
@@ -114,7 +114,7 @@ fn allocators(plan: &Plan) -> Check {
 fn symbols(modules: &Modules) -> Check {
     let has_names = |module: &Module| {
         let has = |elf: &crate::target::elf::Elf| {
-            !elf.symbol_table().symbols.is_empty() || has_debug_file(&modules.target.files, elf, &module.path)
+            !elf.symbol_table().symbols.is_empty() || has_debug_file(modules.subject.files(), elf, &module.path)
         };
         module.name() == "[vdso]" || module.image().is_some_and(|image| has(&image.elf))
     };

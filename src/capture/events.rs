@@ -23,6 +23,8 @@ pub enum Origin {
     Fault(Ground),
     /// A thread that was seen faulting. The range is only a size.
     Sighting(Ground),
+    /// A call that got no memory. The range is only a size.
+    Failure(Kind),
 }
 
 pub struct Sample {

@@ -9,6 +9,7 @@ use super::territory::Ground;
 use crate::target::Process;
 use crate::target::stop::{ERESTART_RESTARTBLOCK, while_one_is_stopped};
 use rustc_hash::FxHashMap;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 const PERIOD: Duration = Duration::from_millis(40);
@@ -24,22 +25,27 @@ pub fn run(stage: &Stage, desk: &Desk) {
         process.threads().into_iter().filter_map(|tid| Some((tid, process.thread_faults(tid)?))).collect()
     };
     let (first_size, first_unexplained) = (process.virtual_size(), stage.unexplained());
-    let (mut faults, mut blamed, mut misses) = (census(), 0, 0);
+    let (mut faults, mut blamed, mut blamed_copies, mut misses) = (census(), 0, 0, 0);
     while desk.rest(PERIOD) {
-        let unexplained = stage.unexplained();
+        let copied = stage.copied.load(Relaxed);
+        let (copies, unexplained) = (copied - blamed_copies, stage.unexplained());
         blamed = blamed.min(unexplained);
-        if unexplained - blamed < SMALLEST_GROWTH {
+        if (unexplained - blamed).max(copies) < SMALLEST_GROWTH {
             continue;
         }
         let before = std::mem::replace(&mut faults, census());
         let risen = faults.iter().map(|(&tid, &now)| (tid, now.saturating_sub(before.get(&tid).copied().unwrap_or(0))));
-        let growth = unexplained - blamed;
+        let growth = (unexplained - blamed).max(copies);
         // Over the whole time, because the two are not read at the same instant.
         let has_mapped_it = process.virtual_size() > first_size + unexplained.saturating_sub(first_unexplained) / 2;
-        let ground = if has_mapped_it { Ground::New } else { Ground::Old };
+        let ground = match () {
+            _ if growth == copies => Ground::Shared,
+            _ if has_mapped_it => Ground::New,
+            _ => Ground::Old,
+        };
         misses += 1;
         if pick(risen.collect()).is_some_and(|tid| hunt(process, desk, tid, growth, ground)) || misses == MOST_MISSES {
-            (blamed, misses) = (unexplained, 0);
+            (blamed, blamed_copies, misses) = (unexplained, copied, 0);
         }
     }
 }

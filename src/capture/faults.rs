@@ -50,8 +50,8 @@ struct Watch<'a, 'b> {
 
 /// Returns when the desk closes.
 pub fn run(stage: &Stage, desk: &Desk) {
-    while stage.has_probes() && stage.unexplained() < UNEXPLAINED {
-        if !desk.rest(PERIOD) {
+    while stage.has_probes() && stage.unexplained() < UNEXPLAINED && stage.shared_pages.get().is_none() {
+        if !desk.rest(stage.tick()) {
             return;
         }
     }

@@ -46,6 +46,8 @@ pub struct Governor {
     /// Samples a second for each busy stream.
     fair_rate: f64,
     boost: f64,
+    /// The share of wall time that samples may take here.
+    budget: f64,
     random: fastrand::Rng,
 }
 
@@ -60,6 +62,7 @@ impl Governor {
             credit: MOST_CREDIT,
             fair_rate: 20.0,
             boost: 1.0,
+            budget: BUDGET,
             random: fastrand::Rng::new(),
         }
     }
@@ -127,6 +130,11 @@ impl Governor {
             .collect()
     }
 
+    /// Processes that compete for the same processors must share one budget.
+    pub fn share_budget(&mut self, part: f64) {
+        self.budget = BUDGET * part;
+    }
+
     /// Lets samples take this share of the time from now on.
     pub fn spend(&mut self, share: f64) {
         self.boost = (share / BUDGET).max(1.0);
@@ -141,7 +149,7 @@ impl Governor {
         let spent = waited.min(samples * 0.01).min(elapsed) + samples * AFTERWORK;
         self.spent = self.spent * fade + spent;
         self.samples = self.samples * fade + samples;
-        self.credit = (self.credit + BUDGET * self.boost * elapsed - spent).clamp(-MOST_DEBT, MOST_CREDIT);
+        self.credit = (self.credit + self.budget * self.boost * elapsed - spent).clamp(-MOST_DEBT, MOST_CREDIT);
 
         // Quiet streams leave what they do not use to the busy ones.
         let mut claims = 0.0;
@@ -153,7 +161,7 @@ impl Governor {
         }
         let cost = (self.spent + 50e-6) / (self.samples + 1.0);
         let thrift = (self.credit / DEBT_PER_DOUBLING).exp2().clamp(0.3, 1.0);
-        self.fair_rate = thrift * BUDGET / cost / claims.max(1.0);
+        self.fair_rate = thrift * self.budget / cost / claims.max(1.0);
     }
 }
 

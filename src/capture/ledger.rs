@@ -3,17 +3,21 @@
 use super::books::{Block, Books};
 use super::events::{Batch, BlockId, Event, Origin, Sample};
 use super::scene::Stage;
-use super::scribe::Delivery;
+use super::scribe::Outlet;
 use super::stacks::Stacks;
+use super::territory::Ground;
 use super::weigher::{SMALLEST_WEIGHED, Weigher};
-use crate::recording::{Progress, Update};
+use crate::heap::Samples;
+use crate::recording::{self, Progress, Update};
 use crate::target::residency::Pagemap;
 use rustc_hash::FxHashMap;
+use std::sync::PoisonError;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc::{Receiver, Sender};
+use std::sync::mpsc::Receiver;
 
 const EPOCH_MS: u64 = 100;
 const DELIVERY_MS: u64 = 1000;
+const SMALLEST_NEWS: u64 = 4 << 20;
 /// Above this size glibc takes every block fresh from the kernel, so it starts out untouched.
 const LARGEST_RECYCLED: u64 = 32 << 20;
 
@@ -25,17 +29,20 @@ const POLLING_WARNING: &str = "Page faults were found by polling, so the line bl
 
 pub struct Ledger<'a> {
     stage: &'a Stage,
-    scribe: Sender<Delivery>,
+    scribe: &'a Outlet,
     stacks: Stacks,
     books: Books,
     weigher: Weigher<'a>,
     sightings: Vec<BlockId>,
     updates: Vec<Update>,
     progress: Progress,
+    /// The most that was resident or requested when the scribe last heard from us.
+    delivered_high: u64,
+    last_failure_ms: Option<u64>,
 }
 
 impl<'a> Ledger<'a> {
-    pub fn new(stage: &'a Stage, pagemap: Pagemap, scribe: Sender<Delivery>) -> Self {
+    pub fn new(stage: &'a Stage, pagemap: Pagemap, scribe: &'a Outlet) -> Self {
         let (stacks, weigher) = (Stacks::new(stage.scene()), Weigher::new(&stage.target.process, pagemap));
         Self {
             stage,
@@ -46,11 +53,13 @@ impl<'a> Ledger<'a> {
             sightings: Vec::new(),
             updates: Vec::new(),
             progress: Progress::default(),
+            delivered_high: stage.rss_start,
+            last_failure_ms: None,
         }
     }
 
     /// Returns when the sampler hangs up.
-    pub fn run(mut self, sampler: Receiver<Batch>) {
+    pub fn run(mut self, sampler: Receiver<Batch>) -> Samples {
         while let Ok(first) = sampler.recv() {
             let batches: Vec<Batch> = [first].into_iter().chain(sampler.try_iter()).collect();
             let shares = self.weigh_survivors(&batches);
@@ -58,12 +67,18 @@ impl<'a> Ledger<'a> {
             for (batch, number) in batches.into_iter().zip(1..) {
                 self.replay(batch, &shares, number == count);
             }
+            let askers = std::mem::take(&mut *self.stage.askers.lock().unwrap_or_else(PoisonError::into_inner));
+            for asker in askers {
+                self.deliver();
+                let _ = asker.send(self.books.samples());
+            }
         }
         let shares = self.weigher.weigh_all(&self.books);
         self.set_shares(shares);
         self.books.observe(self.progress.elapsed_ms);
         self.close_epoch(self.progress.elapsed_ms);
         self.deliver();
+        self.books.samples()
     }
 
     /// Weighs new blocks before they enter the books, so that an untouched one never counts towards the peak.
@@ -94,7 +109,7 @@ impl<'a> Ledger<'a> {
             match event {
                 Event::Allocated(sample) => self.allocate(&sample, shares.get(&sample.id).copied(), &batch.progress),
                 Event::Freed { id, remains } => {
-                    let Some(block) = self.books.remove(id) else { continue };
+                    let Some(block) = self.books.free(id) else { continue };
                     for (id, range) in remains {
                         self.weigher.follow(id, range.end - range.start, now);
                         self.books.insert(id, Block { range, ..block.clone() });
@@ -117,7 +132,11 @@ impl<'a> Ledger<'a> {
         if before / EPOCH_MS != now / EPOCH_MS {
             self.close_epoch(before);
         }
-        if before / DELIVERY_MS != now / DELIVERY_MS {
+        // Growth that will end in a kill may not leave a second.
+        let high = self.progress.rss_end.max(self.stage.rss_start + self.books.requested());
+        let is_news = high > self.delivered_high + (self.delivered_high / 20).max(SMALLEST_NEWS);
+        if is_news || before / DELIVERY_MS != now / DELIVERY_MS {
+            self.delivered_high = if is_news { high } else { high.max(self.delivered_high - self.delivered_high / 20) };
             self.deliver();
         }
     }
@@ -129,21 +148,22 @@ impl<'a> Ledger<'a> {
 
     fn add_pages(&mut self, sample: &Sample, weighed: Option<f64>, progress: &Progress) {
         // Beside probes, a fault that has not made the process any larger is an allocator reusing its memory.
+        let is_copy = matches!(sample.origin, Origin::Fault(Ground::Shared) | Origin::Sighting(Ground::Shared));
         let is_explained = self.stage.has_probes() && self.unexplained(progress.rss_end, 0.0) < self.books.resident().1;
         let is_fault = matches!(sample.origin, Origin::Fault(_));
-        if is_fault && (is_explained || weighed == Some(0.0)) {
+        if is_fault && !is_copy && (is_explained || weighed == Some(0.0)) {
             return;
         }
         let Some(stack) = self.stacks.add(self.stage, sample) else { return };
         let (range, scale) = (sample.range.clone(), sample.scale);
         self.books.insert(
             sample.id,
-            Block { stack, range, scale, share: weighed.unwrap_or(1.0), is_weighed: true, is_page: true },
+            Block { stack, range, scale, share: weighed.unwrap_or(1.0), is_weighed: true, is_page: !is_copy, is_copy },
         );
         match is_fault {
             true => self.weigher.follow(sample.id, 0, progress.elapsed_ms),
             false => {
-                self.sightings.push(sample.id);
+                self.sightings.extend((!is_copy).then_some(sample.id));
                 self.stage.warn(POLLING_WARNING);
             }
         }
@@ -160,7 +180,11 @@ impl<'a> Ledger<'a> {
     }
 
     fn allocate(&mut self, sample: &Sample, weighed: Option<f64>, progress: &Progress) {
-        let Origin::Call { kind, .. } = sample.origin else { return self.add_pages(sample, weighed, progress) };
+        let kind = match sample.origin {
+            Origin::Call { kind, .. } => kind,
+            Origin::Failure(_) => return self.add_failure(sample, progress.elapsed_ms),
+            _ => return self.add_pages(sample, weighed, progress),
+        };
         let Some(stack) = self.stacks.add(self.stage, sample) else { return };
         let size = sample.range.end - sample.range.start;
         let weighed = if needs_weighing(sample) { weighed } else { Some(1.0) };
@@ -176,10 +200,21 @@ impl<'a> Ledger<'a> {
             share,
             is_weighed: weighed.is_some(),
             is_page: false,
+            is_copy: false,
         };
         self.books.allocate(sample.id, block);
         if needs_weighing(sample) {
             self.weigher.follow(sample.id, size, progress.elapsed_ms);
+        }
+    }
+
+    /// One a second at most, since a program may fail in a loop.
+    fn add_failure(&mut self, sample: &Sample, now_ms: u64) {
+        let is_due = self.last_failure_ms.is_none_or(|last| now_ms >= last + DELIVERY_MS);
+        if let Some(stack) = is_due.then(|| self.stacks.add(self.stage, sample)).flatten() {
+            self.updates.push(Update::Event(now_ms, recording::Event::Failure { stack, bytes: sample.range.end }));
+            self.last_failure_ms = Some(now_ms);
+            self.stage.has_failed.store(true, Relaxed);
         }
     }
 
@@ -195,12 +230,7 @@ impl<'a> Ledger<'a> {
             Update::Peak(peak_ms, peak),
             Update::Progress(self.progress.clone()),
         ]);
-        // The scribe only hangs up by panicking, which the session reports.
-        let _ = self.scribe.send(Delivery {
-            stacks: std::mem::take(&mut self.stacks.new),
-            updates,
-            warnings: self.stage.take_warnings(),
-        });
+        self.scribe.deliver(std::mem::take(&mut self.stacks.new), updates, self.stage.take_warnings());
     }
 }
 
@@ -208,6 +238,6 @@ fn needs_weighing(sample: &Sample) -> bool {
     match sample.origin {
         Origin::Call { kind, .. } => kind.is_mapping() || sample.range.end - sample.range.start >= SMALLEST_WEIGHED,
         Origin::Fault(_) => true,
-        Origin::Sighting(_) => false,
+        Origin::Sighting(_) | Origin::Failure(_) => false,
     }
 }

@@ -37,7 +37,7 @@ pub struct Sampler<'a> {
 
 impl<'a> Sampler<'a> {
     pub fn new(stage: &'a Stage, journal: Journal<'a>, governor: Governor, territory: Territory) -> Self {
-        let began = Instant::now();
+        let began = stage.began;
         Self {
             stage,
             journal,
@@ -61,6 +61,11 @@ impl<'a> Sampler<'a> {
         self.renew_countdowns(false);
     }
 
+    /// Lets samples take this part of their usual share of the time.
+    pub fn share_budget(&mut self, part: f64) {
+        self.governor.share_budget(part);
+    }
+
     /// The processors that samples have come from since the last call.
     pub fn take_processors(&mut self) -> FxHashSet<usize> {
         std::mem::take(&mut self.processors)
@@ -77,10 +82,17 @@ impl<'a> Sampler<'a> {
             channel.answer(mailbox, u64::MAX);
             return;
         };
+        let thread =
+            Standstill { tid: call.tid, thread_pointer: call.thread_pointer, registers: call.caller, stack: None };
         let Some(address) = call.address else {
             // Failed calls too must count against the budget, or a loop of them would wait every time.
             let bytes = self.governor.sampled(call.stream, call.size) * call.size as f64;
             self.governor.freed(call.stream, bytes);
+            // Programs try mappings that they know may fail.
+            if call.size > 0 && !call.kind.is_mapping() {
+                let sample = self.journal.take_sample(thread, Origin::Failure(call.kind), 0..call.size, 1.0);
+                self.journal.allocated(sample);
+            }
             channel.answer(mailbox, self.governor.next_countdown(call.stream));
             return;
         };
@@ -89,8 +101,6 @@ impl<'a> Sampler<'a> {
         let (stream, is_mapping) = (call.stream, call.kind.is_mapping());
         let size = if is_mapping { call.size.next_multiple_of(PAGE) } else { call.size };
         let scale = self.governor.sampled(stream, call.size);
-        let thread =
-            Standstill { tid: call.tid, thread_pointer: call.thread_pointer, registers: call.caller, stack: None };
         let origin = Origin::Call { kind: call.kind, maps_a_file: call.maps_a_file };
         let sample = self.journal.take_sample(thread, origin, address..address + size, scale);
         let note = Note { id: sample.id, stream, scale, size };
@@ -113,7 +123,8 @@ impl<'a> Sampler<'a> {
     pub fn note_fault(&mut self, fault: Fault, count: u64) {
         let (process, began) = (&self.stage.target.process, Instant::now());
         self.collect_frees();
-        let ground = self.territory.ground(process, fault.address);
+        let is_copy = self.stage.shared_pages.get().is_some_and(|pages| pages.contains(fault.address));
+        let ground = if is_copy { Ground::Shared } else { self.territory.ground(process, fault.address) };
         if ground != Ground::Probed {
             let thread = Standstill {
                 thread_pointer: page_faults::thread_pointer(process, fault.tid).unwrap_or(0),

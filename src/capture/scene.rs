@@ -1,17 +1,22 @@
 //! What is loaded in the target. A sample keeps the scene of its own moment, whatever is unloaded later.
 
+use crate::heap::Samples;
 use crate::probe::Probes;
 use crate::probe::channel::{Channel, Switch};
 use crate::pyframes::Runtime;
 use crate::recording::Ending;
-use crate::target::modules::{Modules, Target};
+use crate::target::Target;
+use crate::target::modules::Modules;
+use crate::target::ranges::Ranges;
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::mpsc::{self, Sender};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 #[derive(Clone)]
 pub struct Scene {
+    pub target: Arc<Target>,
     pub modules: Modules,
     pub python: Option<Arc<Runtime>>,
     /// A sample with a frame in here is nested in another probed call, and counted there.
@@ -28,6 +33,7 @@ impl Scene {
     }
 }
 
+pub const TICK: Duration = Duration::from_millis(20);
 /// The mappings are read for one part in this many of the time, after a burst worth this long.
 const READING_RATIO: u32 = 30;
 const READING_BURST: Duration = Duration::from_secs(1);
@@ -44,7 +50,17 @@ pub struct Stage {
     pub channel: Arc<Channel>,
     /// Bytes of copied stacks that wait to be unwound.
     pub backlog: AtomicUsize,
+    pub began: Instant,
     pub rss_start: u64,
+    /// The pages that it has copied since `fork` shared them, and where more are, once that matters.
+    pub copied: AtomicU64,
+    pub shared_pages: OnceLock<Ranges>,
+    /// An allocation has failed.
+    pub has_failed: AtomicBool,
+    /// Nothing has happened for a while, in a process that is not the first.
+    pub is_dozing: AtomicBool,
+    /// Who waits for the ledger's samples.
+    pub askers: Mutex<Vec<Sender<Samples>>>,
     /// How much further RSS has risen than the probes account for.
     pub unexplained: AtomicU64,
     scene: Mutex<Arc<Scene>>,
@@ -56,13 +72,19 @@ pub struct Stage {
 
 impl Stage {
     pub fn new(scene: Scene, channel: Arc<Channel>, rss_start: u64, mapping_count: usize) -> Self {
-        let target = scene.modules.target.clone();
+        let target = scene.target.clone();
         let python_was_down = scene.python.as_ref().is_some_and(|python| python.is_tearing_down(&target.process));
-        let (backlog, unexplained, warnings) = Default::default();
+        let (backlog, unexplained, warnings, copied, shared_pages, has_failed, is_dozing, askers) = Default::default();
         Self {
             target,
             channel,
             backlog,
+            began: Instant::now(),
+            copied,
+            shared_pages,
+            has_failed,
+            is_dozing,
+            askers,
             rss_start,
             unexplained,
             warnings,
@@ -70,6 +92,21 @@ impl Stage {
             reading: Mutex::new(Reading { cost: COST_PER_MAPPING * mapping_count as u32, paid_until: Instant::now() }),
             python_was_down,
         }
+    }
+
+    pub fn tick(&self) -> Duration {
+        if self.is_dozing.load(Relaxed) { 10 * TICK } else { TICK }
+    }
+
+    pub fn elapsed_ms(&self) -> u64 {
+        self.began.elapsed().as_millis() as u64
+    }
+
+    /// None once the recording has ended.
+    pub fn ask_for_samples(&self) -> Samples {
+        let (asker, answer) = mpsc::channel();
+        self.askers.lock().unwrap_or_else(PoisonError::into_inner).push(asker);
+        answer.recv_timeout(50 * TICK).unwrap_or_default()
     }
 
     pub fn has_probes(&self) -> bool {

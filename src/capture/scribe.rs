@@ -1,99 +1,208 @@
-//! Gives frames their names and source lines, and writes the recording.
+//! Puts what all sessions deliver into one recording.
 
 use super::sources::Sources;
-use super::stacks::{NewStacks, RawFrame, number};
-use crate::recording::{Frame, FrameId, FrameKind, Node, NodeId, Record, Stack, Update, Writer};
-use crate::target::modules::Target;
+use super::stacks::{NewStacks, number};
+use crate::recording::{Frame, FrameId, Node, NodeId, Record, Stack, Update, Writer};
+use crate::target::Target;
 use crate::unwind::Symbolizer;
 use rustc_hash::FxHashMap;
-use std::sync::mpsc::Receiver;
-use std::time::SystemTime;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
 
-#[derive(Default)]
-pub struct Delivery {
-    pub stacks: NewStacks,
-    pub updates: Vec<Update>,
-    pub warnings: Vec<String>,
+/// A further process is left out until it runs Python or has this much memory.
+const SMALLEST_PROCESS: u64 = 16 << 20;
+/// Beyond this many, a new process takes the place of the smallest that has ended.
+const MOST_PROCESSES: usize = 128;
+/// Until then its updates wait; of a long-lived one, only the first and the latest ones.
+const MOST_WAITING: usize = 2000;
+
+/// Names one program's time in one process.
+pub type Key = u64;
+
+pub enum Message {
+    Open {
+        key: Key,
+        target: Arc<Target>,
+        is_wanted: bool,
+    },
+    Delivery {
+        key: Key,
+        stacks: NewStacks,
+        updates: Vec<Update>,
+        warnings: Vec<String>,
+    },
+    Close {
+        key: Key,
+        is_wanted_if_alone: bool,
+    },
+    /// Answered when everything before it is written.
+    Flush(Sender<()>),
 }
 
-pub struct Scribe<'a> {
-    target: &'a Target,
-    symbolizer: Symbolizer,
-    sources: Sources<'a>,
-    frames: FxHashMap<Frame, FrameId>,
-    nodes: FxHashMap<Node, NodeId>,
+/// One session's way to the scribe, who only hangs up by panicking; the family reports that.
+#[derive(Clone)]
+pub struct Outlet {
+    pub key: Key,
+    pub scribe: Sender<Message>,
+}
+
+impl Outlet {
+    pub fn deliver(&self, stacks: NewStacks, updates: Vec<Update>, warnings: Vec<String>) {
+        let _ = self.scribe.send(Message::Delivery { key: self.key, stacks, updates, warnings });
+    }
+
+    pub fn tell(&self, updates: Vec<Update>, warnings: Vec<String>) {
+        self.deliver(NewStacks::default(), updates, warnings);
+    }
+
+    pub fn flush(&self) {
+        let (done, waiting) = mpsc::channel();
+        let _ = self.scribe.send(Message::Flush(done)).map(|()| waiting.recv());
+    }
+}
+
+struct Member {
+    sources: Sources,
     /// For each raw frame its frames, outermost first: inlining puts several at one address.
     named_frames: Vec<Vec<FrameId>>,
     named_nodes: Vec<NodeId>,
+    /// In the recording, once it is worth a place there.
+    index: Option<u32>,
+    waiting: Vec<Update>,
+    warnings: Vec<String>,
+}
+
+pub struct Scribe<'a> {
+    writer: &'a mut Writer,
+    symbolizer: Symbolizer,
+    frames: FxHashMap<Frame, FrameId>,
+    nodes: FxHashMap<Node, NodeId>,
+    members: FxHashMap<Key, Member>,
+    places: u32,
 }
 
 impl<'a> Scribe<'a> {
-    pub fn new(target: &'a Target, process_started: SystemTime) -> Self {
-        Self {
-            target,
-            symbolizer: Symbolizer::default(),
-            sources: Sources::new(&target.files, process_started),
-            frames: FxHashMap::default(),
-            nodes: FxHashMap::default(),
-            named_frames: Vec::new(),
-            named_nodes: Vec::new(),
-        }
-    }
-
     /// Returns when every sender has hung up.
-    pub fn run(mut self, deliveries: Receiver<Delivery>, writer: &mut Writer) {
-        for delivery in deliveries {
-            let mut records = self.name(delivery.stacks);
-            records.extend(delivery.updates.into_iter().map(|update| Record::Process(0, update)));
-            records.extend(delivery.warnings.into_iter().map(Record::Warning));
-            // The writer keeps everything and tries again. If the last try fails too, the session says so.
-            let _ = writer.append(records);
+    pub fn run(writer: &'a mut Writer, messages: Receiver<Message>) {
+        let (symbolizer, frames, nodes, members) = Default::default();
+        let mut scribe = Self { writer, symbolizer, frames, nodes, members, places: 0 };
+        while let Ok(first) = messages.recv() {
+            let (mut records, mut flushes) = (Vec::new(), Vec::new());
+            for message in [first].into_iter().chain(messages.try_iter().take(256)) {
+                match message {
+                    Message::Flush(done) => flushes.push(done),
+                    message => scribe.take(message, &mut records),
+                }
+            }
+            // The writer keeps everything and tries again. If the last try fails too, the command says so.
+            let _ = (!records.is_empty()).then(|| scribe.writer.append(records));
+            flushes.into_iter().for_each(|done| _ = done.send(()));
         }
     }
 
-    fn name(&mut self, raw: NewStacks) -> Vec<Record> {
+    fn take(&mut self, message: Message, records: &mut Vec<Record>) {
+        match message {
+            Message::Open { key, target, is_wanted } => {
+                let (named_frames, named_nodes, waiting, warnings) = Default::default();
+                let (started, index) = (target.process.started(), is_wanted.then(|| self.make_place(records)));
+                self.members.insert(
+                    key,
+                    Member {
+                        sources: Sources::new(target, started),
+                        named_frames,
+                        named_nodes,
+                        index,
+                        waiting,
+                        warnings,
+                    },
+                );
+            }
+            Message::Delivery { key, stacks, updates, warnings } => {
+                let Some(mut member) = self.members.remove(&key) else { return };
+                let is_notable = updates.iter().any(|update| match update {
+                    Update::Identity(identity) => identity.python.is_some(),
+                    Update::Progress(progress) => progress.rss_end >= SMALLEST_PROCESS,
+                    update => matches!(update, Update::Event(..)),
+                });
+                self.name(&mut member, stacks, records);
+                member.waiting.extend(updates);
+                member.warnings.extend(warnings);
+                self.hand_over(&mut member, is_notable, records);
+                self.members.insert(key, member);
+            }
+            Message::Close { key, is_wanted_if_alone } => {
+                let Some(mut member) = self.members.remove(&key) else { return };
+                self.hand_over(&mut member, is_wanted_if_alone && self.places == 0, records);
+                records.extend(member.index.is_none().then_some(Record::Omitted(1)));
+            }
+            Message::Flush(_) => {}
+        }
+    }
+
+    fn hand_over(&mut self, member: &mut Member, is_notable: bool, records: &mut Vec<Record>) {
+        member.index = member.index.or_else(|| is_notable.then(|| self.make_place(records)));
+        match member.index {
+            Some(index) => {
+                records.extend(member.waiting.drain(..).map(|update| Record::Process(index, update)));
+                records.extend(member.warnings.drain(..).map(Record::Warning));
+            }
+            None if member.waiting.len() > MOST_WAITING => member.waiting.retain(|update| match update {
+                Update::Usage(changes) => !changes.is_empty(),
+                Update::Peak(_, changes) => !changes.is_empty(),
+                Update::Epoch(_, epoch) => !epoch.changes.is_empty(),
+                update => matches!(update, Update::Identity(_) | Update::Threads(_) | Update::Stacks(_)),
+            }),
+            None => {}
+        }
+    }
+
+    fn make_place(&mut self, records: &mut Vec<Record>) -> u32 {
+        let is_taken = |index: u32| self.members.values().any(|member| member.index == Some(index));
+        let ended = self
+            .writer
+            .recording()
+            .processes
+            .iter()
+            .zip(0..)
+            .skip(1)
+            .filter(|(it, index)| it.ending.is_some() && !is_taken(*index));
+        let smallest =
+            ended.min_by_key(|(process, _)| (!process.events.is_empty(), process.rss_peak())).map(|(_, index)| index);
+        match smallest.filter(|_| self.places as usize >= MOST_PROCESSES) {
+            Some(index) => {
+                records.extend([Record::Process(index, Update::Forget), Record::Omitted(1)]);
+                index
+            }
+            None => {
+                records.push(Record::Process(self.places, Update::Forget));
+                self.places += 1;
+                self.places - 1
+            }
+        }
+    }
+
+    fn name(&mut self, member: &mut Member, raw: NewStacks, records: &mut Vec<Record>) {
+        if raw.stacks.is_empty() && raw.frames.is_empty() {
+            return;
+        }
         let (mut new_frames, mut new_nodes) = (Vec::new(), Vec::new());
         for frame in &raw.frames {
-            let frames = self.frames_of(frame).into_iter();
+            let frames = member.sources.name(&mut self.symbolizer, frame).into_iter();
             let ids = frames.map(|frame| number(&mut self.frames, frame.clone(), &mut new_frames, || frame)).collect();
-            self.named_frames.push(ids);
+            member.named_frames.push(ids);
         }
         for node in &raw.nodes {
-            let parent = node.parent.map(|parent| self.named_nodes[parent as usize]);
-            let innermost = self.named_frames[node.frame as usize].iter().fold(parent, |parent, &frame| {
+            let parent = node.parent.map(|parent| member.named_nodes[parent as usize]);
+            let innermost = member.named_frames[node.frame as usize].iter().fold(parent, |parent, &frame| {
                 let node = Node { parent, frame };
                 Some(number(&mut self.nodes, node, &mut new_nodes, || node))
             });
-            self.named_nodes.extend(innermost);
+            member.named_nodes.extend(innermost);
         }
         let stacks =
-            raw.stacks.iter().map(|stack| Stack { node: self.named_nodes[stack.node as usize], ..*stack }).collect();
-        let updates = [Update::Threads(raw.threads), Update::Stacks(stacks)].map(|update| Record::Process(0, update));
-        let sources: Vec<_> = new_frames.iter().filter_map(|frame| self.sources.context(frame)).collect();
-        [Record::Frames(new_frames), Record::Nodes(new_nodes)].into_iter().chain(sources).chain(updates).collect()
-    }
-
-    /// Never empty.
-    fn frames_of(&mut self, raw: &RawFrame) -> Vec<Frame> {
-        let mut frames = match raw {
-            RawFrame::Fixed(kind, name) => vec![Frame::named(*kind, *name)],
-            RawFrame::Python(function, line) => {
-                let frame = Frame::named(FrameKind::Python, self.sources.qualified_name(function));
-                vec![Frame { file: Some(function.file.clone()), line: Some(*line), ..frame }]
-            }
-            RawFrame::Native(module, address) => {
-                let places = self.symbolizer.places(&self.target.files, module, *address).into_iter().rev();
-                let frame = |place: crate::unwind::Place| Frame {
-                    file: place.file,
-                    line: place.line,
-                    module: Some(module.path.to_string_lossy().into_owned()),
-                    inlined: place.inlined,
-                    ..Frame::named(FrameKind::Native, place.function)
-                };
-                places.map(frame).collect()
-            }
-        };
-        frames.iter_mut().for_each(|frame| self.sources.add_text(frame));
-        frames
+            raw.stacks.iter().map(|stack| Stack { node: member.named_nodes[stack.node as usize], ..*stack }).collect();
+        member.waiting.extend([Update::Threads(raw.threads), Update::Stacks(stacks)]);
+        records.extend(new_frames.iter().filter_map(|frame| member.sources.context(frame)));
+        records.extend([Record::Frames(new_frames), Record::Nodes(new_nodes)]);
     }
 }

@@ -2,34 +2,32 @@
 
 use super::arrivals::{Arrivals, find_python};
 use super::attendants::{self, Schedule};
+use super::family::{House, Notice};
 use super::governor::Governor;
+use super::inspection;
 use super::journal::Journal;
 use super::ledger::Ledger;
 use super::sampler::Sampler;
 use super::scene::{Scene, Stage};
-use super::scribe::{Delivery, Scribe};
+use super::scribe::Outlet;
 use super::territory::Territory;
 use crate::probe::channel::Channel;
 use crate::probe::{self, Probes};
-use crate::recording::{Identity, Progress, Update, Writer};
-use crate::target::Process;
+use crate::recording::{Ending, Identity, Update};
 use crate::target::files::Files;
-use crate::target::modules::{Modules, Target};
+use crate::target::modules::Modules;
 use crate::target::process::Refusal;
 use crate::target::residency::Pagemap;
 use crate::target::seccomp::{self, Verdict};
-use anyhow::{Context, Result, anyhow, bail};
+use crate::target::stop::Thread;
+use crate::target::{Process, Target};
+use anyhow::{Context, Result, bail};
 use std::fs::File;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::mpsc;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::sync::{Arc, Mutex, PoisonError, Weak, mpsc};
+use std::time::{SystemTime, UNIX_EPOCH};
 
-pub trait Observer {
-    /// The probes are live.
-    fn started(&mut self, identity: &Identity);
-    fn progressed(&mut self, progress: &Progress);
-}
+/// The variables in which launchers tell a process its place in a distributed job.
+const RANKS: [&str; 4] = ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Probing {
@@ -39,113 +37,149 @@ pub enum Probing {
     Forced,
 }
 
-#[derive(Clone, Copy)]
-pub struct Options {
-    pub duration: Option<Duration>,
-    pub probing: Probing,
-}
-
 /// A process that is ready to be recorded and has not been touched.
 pub struct Session {
     pub(super) scene: Scene,
     pagemap: Pagemap,
     pub(super) warnings: Vec<String>,
-    _lock: File,
+    lock: Arc<File>,
+}
+
+/// A process whose probes, if it can have any, are live.
+pub struct Planted {
+    pub stage: Arc<Stage>,
+    pub identity: Identity,
+    probes: Option<Probes>,
+    governor: Governor,
+    territory: Territory,
+    pagemap: Pagemap,
+    warnings: Vec<String>,
+    _lock: Arc<File>,
+}
+
+impl Scene {
+    /// Only reads. Also returns warnings.
+    pub fn of(process: Process) -> Result<(Self, Vec<String>)> {
+        let (files, mappings) = (Files::of(&process).context("cannot open its root folder")?, process.mappings()?);
+        let target = Arc::new(Target { process, files });
+        let modules = Modules::new(target.clone(), &mappings);
+        let (python, warnings) = find_python(&modules);
+        Ok((Self { target, modules, python, probed_code: Vec::new() }, warnings))
+    }
+
+    pub fn identity(&self) -> Identity {
+        let (process, now) = (&self.target.process, SystemTime::now());
+        Identity {
+            pid: process.pid,
+            name: process.name(),
+            command: process.command(),
+            began_unix_ms: now.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as u64),
+            missed_ms: now.duration_since(process.started()).map_or(0, |age| age.as_millis() as u64).max(1),
+            parent: process.status().map_or(0, |status| status.number("PPid") as i32),
+            host: host_name(),
+            rank: rank(|name| process.variable(name)),
+            ..inspection::identify(&self.modules, self.python.as_deref())
+        }
+    }
+}
+
+pub fn host_name() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().into()
+}
+
+pub fn rank(variable: impl Fn(&str) -> Option<String>) -> Option<u32> {
+    RANKS.into_iter().find_map(|name| variable(name)?.parse().ok())
 }
 
 impl Session {
     pub fn prepare(process: Process) -> Result<Self> {
-        let lock = lock(&process)?;
+        let lock = shared_lock(&process)?;
         let pagemap = Pagemap::open(&process).context("cannot open its page map")?;
-        let (files, mappings) = (Files::of(&process).context("cannot open its root folder")?, process.mappings()?);
-        let modules = Modules::new(Arc::new(Target { process, files }), &mappings);
-        let (python, warnings) = find_python(&modules);
-        Ok(Self { scene: Scene { modules, python, probed_code: Vec::new() }, pagemap, warnings, _lock: lock })
+        let (scene, warnings) = Scene::of(process)?;
+        Ok(Self { scene, pagemap, warnings, lock })
     }
 
     pub fn identity(&self) -> Identity {
-        identify(&self.scene)
+        self.scene.identity()
     }
 
-    /// `None` where only page faults can be sampled; a warning then says why.
-    fn plant(&mut self, probing: Probing, governor: &mut Governor) -> Result<Option<Probes>> {
-        let Scene { modules, python, .. } = &self.scene;
-        let reason = match reason_against_probes(&modules.target.process, probing) {
-            Some(reason) => reason,
-            None => match Probes::plant(modules, python.as_deref(), &governor.first_countdowns()) {
-                Ok(probes) => return Ok(Some(probes)),
-                Err(error) if !modules.target.process.has_memory() => {
+    /// `held` is its only thread, if the caller has stopped that at the program's start.
+    pub(super) fn plant(self, house: &House, held: Option<&mut Thread>) -> Result<Planted> {
+        let Self { mut scene, pagemap, mut warnings, lock } = self;
+        let (target, mut governor, mut identity) = (scene.target.clone(), Governor::new(), scene.identity());
+        let (process, is_held) = (&target.process, held.is_some());
+        let (rss, mappings) = (process.rss().unwrap_or(0), process.mappings()?);
+        let probes = match reason_against_probes(process, house.options.probing, is_held) {
+            Some(reason) => Err(reason),
+            None => match Probes::plant(
+                &target,
+                &scene.modules,
+                scene.python.as_deref(),
+                &governor.first_countdowns(),
+                held,
+            ) {
+                Err(error) if !process.has_memory() => {
                     return Err(error.context("it has just exited or run another program"));
                 }
                 Err(error) if error.is::<Refusal>() => return Err(error),
-                Err(error) => format!("planting them failed: {error:#}"),
+                planted => planted.map_err(|error| format!("planting them failed: {error:#}")),
             },
         };
-        self.warnings
-            .push(format!("Sizes are estimated from page faults alone. No probes were planted, because {reason}."));
-        Ok(None)
-    }
-
-    /// An error means that nothing was recorded. Later trouble becomes a warning in the recording.
-    pub fn record(
-        mut self,
-        options: Options,
-        interrupted: &AtomicBool,
-        writer: &mut Writer,
-        observer: &mut impl Observer,
-    ) -> Result<()> {
-        let target = self.scene.modules.target.clone();
-        let process = &target.process;
-        let (mut identity, started, rss) = (identify(&self.scene), process.started(), process.rss().unwrap_or(0));
-        crate::sys::keep_freed_memory();
-        let (mut governor, mappings) = (Governor::new(), process.mappings()?);
-        let mut probes = self.plant(options.probing, &mut governor)?;
-        let mapping_count = mappings.len();
-        let territory = Territory::new(mappings, process.heap_start(), probes.is_some());
         let channel = match &probes {
-            Some(probes) => {
-                self.scene.set_probes(probes);
-                self.warnings.extend(probes.plan.warnings.iter().cloned());
+            Ok(probes) => {
+                scene.set_probes(probes);
+                warnings.extend(probes.plan.warnings.iter().cloned());
+                probes.channel.hold_at_end(house.options.accounts);
+                probes.channel.follow_exec(house.follows_exec());
                 probes.channel.clone()
             }
-            None => Arc::new(Channel::unconnected()?),
+            Err(reason) => {
+                warnings.push(format!(
+                    "Sizes are estimated from page faults alone. No probes were planted, because {reason}."
+                ));
+                Arc::new(Channel::unconnected()?)
+            }
         };
-        let stage = Stage::new(self.scene, channel, rss, mapping_count);
+        identity.missed_ms = if is_held { 0 } else { identity.missed_ms };
+        let stage = Arc::new(Stage::new(scene, channel, rss, mappings.len()));
+        let territory = Territory::new(mappings, process.heap_start(), probes.is_ok());
+        Ok(Planted { stage, identity, probes: probes.ok(), governor, territory, pagemap, warnings, _lock: lock })
+    }
+}
 
-        let mut arrivals = Arrivals::new(&stage, options.probing);
-
-        std::thread::scope(|scope| {
-            let (to_ledger, batches) = mpsc::channel();
-            let (to_scribe, deliveries) = mpsc::channel();
-            let (to_us, reports) = mpsc::channel();
-            let sampler = Sampler::new(&stage, Journal::new(&stage, to_ledger), governor, territory);
-            let schedule = Schedule { duration: options.duration, interrupted, reports: to_us };
-            let sampler = scope.spawn(|| attendants::run(&stage, sampler, schedule));
-            let tell = |updates, warnings| drop(to_scribe.send(Delivery { updates, warnings, ..Delivery::default() }));
-            tell(vec![Update::Identity(identity.clone())], self.warnings);
-            let ledger = Ledger::new(&stage, self.pagemap, to_scribe.clone());
+impl Planted {
+    /// Trouble becomes a warning in the recording. `None` if it ended in a bug of ours.
+    pub(super) fn record(self, house: &House, outlet: &Outlet, is_first: bool) -> Option<Ending> {
+        let Self { stage, mut identity, mut probes, governor, territory, pagemap, warnings, _lock } = self;
+        let (stage, process) = (&stage, &stage.target.process);
+        outlet.tell(vec![Update::Identity(identity.clone())], warnings);
+        let mut arrivals = Arrivals::new(stage, house.options.probing);
+        let (ending, samples) = std::thread::scope(|scope| {
+            let ((to_ledger, batches), (to_us, reports)) = (mpsc::channel(), mpsc::channel());
+            let sampler = Sampler::new(stage, Journal::new(stage, to_ledger), governor, territory);
+            let schedule = Schedule { house, may_doze: !is_first, reports: to_us };
+            let sampler = scope.spawn(|| attendants::run(stage, sampler, schedule));
+            let ledger = Ledger::new(stage, pagemap, outlet);
             let ledger = scope.spawn(|| ledger.run(batches));
-            let scribe = scope.spawn(|| Scribe::new(&target, started).run(deliveries, writer));
-            observer.started(&identity);
-
             for progress in reports {
-                observer.progressed(&progress);
+                let _ = house.notices.send(Notice::Progress(outlet.key, progress));
                 if let Some(warnings) = arrivals.follow(probes.as_mut()) {
-                    identity.python = identify(&stage.scene()).python;
-                    tell(vec![Update::Identity(identity.clone())], warnings);
+                    identity.python = stage.scene().identity().python;
+                    outlet.tell(vec![Update::Identity(identity.clone())], warnings);
                 }
             }
-
-            let ending = sampler.join();
             // The ledger's last weighing must not take our own removal for the target's end.
-            let ledger = ledger.join();
-            let warnings = leave(probes.as_mut(), process);
-            let stops =
-                probes.iter().flat_map(|probes| &probes.pauses).map(|pause| Update::Stop(pause.as_nanos() as u64));
-            tell(stops.chain(ending.as_ref().ok().map(|&ending| Update::Ending(ending))).collect(), warnings);
-            drop(to_scribe);
-            scribe.join().and(ledger).and(ending).map(drop).map_err(|_| anyhow!("memattach has a bug; see above"))
-        })
+            (sampler.join().ok(), ledger.join().ok())
+        });
+
+        let warnings = leave(probes.as_mut(), process);
+        let pauses = probes.iter().flat_map(|probes| &probes.pauses);
+        outlet.tell(pauses.map(|pause| Update::Stop(pause.as_nanos() as u64)).collect(), warnings);
+        if let Some((ending, samples)) = ending.zip(samples.as_ref()).filter(|_| house.options.accounts) {
+            inspection::close(stage, ending, samples, house, outlet);
+        }
+        stage.channel.hold_at_end(false);
+        ending.filter(|_| samples.is_some())
     }
 }
 
@@ -158,15 +192,26 @@ fn lock(process: &Process) -> Result<File> {
     Ok(folder)
 }
 
+/// After an `exec`, the old program's session may still be ending when the new one's begins.
+fn shared_lock(process: &Process) -> Result<Arc<File>> {
+    static HELD: Mutex<Vec<(i32, Weak<File>)>> = Mutex::new(Vec::new());
+    let mut held = HELD.lock().unwrap_or_else(PoisonError::into_inner);
+    held.retain(|(_, lock)| lock.strong_count() > 0);
+    let known = held.iter().filter(|(pid, _)| *pid == process.pid).find_map(|(_, lock)| lock.upgrade());
+    let lock = known.map_or_else(|| lock(process).map(Arc::new), Ok)?;
+    held.push((process.pid, Arc::downgrade(&lock)));
+    Ok(lock)
+}
+
 /// Completes the sentence "No probes were planted, because …".
-pub(super) fn reason_against_probes(process: &Process, probing: Probing) -> Option<String> {
+pub(super) fn reason_against_probes(process: &Process, probing: Probing, is_held: bool) -> Option<String> {
     if probing == Probing::Never {
         return Some("--no-probes was given".into());
     }
     if process.status().is_ok_and(|status| status.get("x86_Thread_features").contains("shstk")) {
         return Some("it runs with a shadow stack, which would take them for an attack".into());
     }
-    match seccomp::judge(process, &probe::SYSTEM_CALLS) {
+    match seccomp::judge(process, &probe::SYSTEM_CALLS, is_held) {
         Verdict::Forbidden(call) => Some(format!("its seccomp filter forbids {call}")),
         Verdict::Unknown if probing != Probing::Forced => Some(
             "its seccomp filter might kill it for them. Run memattach in the same container, or as root on the host, where it \
@@ -199,27 +244,5 @@ fn leave(probes: Option<&mut Probes>, process: &Process) -> Vec<String> {
             }
         }
     }
-    if let Some(largest) = children.iter().max_by_key(|child| child.rss()) {
-        warnings.push(format!(
-            "Its child processes ({}) were not recorded. The largest is {} (pid {}); attach to it separately.",
-            children.len(),
-            largest.name(),
-            largest.pid
-        ));
-    }
     warnings
-}
-
-fn identify(scene: &Scene) -> Identity {
-    let Target { process, files } = &*scene.modules.target;
-    let text = |path: &std::path::Path| path.to_string_lossy().into_owned();
-    Identity {
-        pid: process.pid,
-        name: process.name(),
-        command: process.command(),
-        executable: scene.modules.executable().map(|module| text(&module.path)).unwrap_or_default(),
-        working_directory: text(&files.working_directory),
-        python: scene.python.as_ref().map(|python| (python.version.clone(), text(&python.module.path))),
-        began_unix_ms: SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as u64),
-    }
 }

@@ -1,11 +1,14 @@
-//! The target's source files, for the text of each line in a stack.
+//! Gives frames their names, and the text of their lines from the target's source files.
 
+use super::stacks::RawFrame;
 use crate::pyframes::{Function, Scopes};
-use crate::recording::{Frame, Record, is_installed};
-use crate::target::files::Files;
+use crate::recording::{Frame, FrameKind, Record, is_installed};
+use crate::target::Subject;
+use crate::unwind::{Place, Symbolizer};
 use rustc_hash::FxHashMap;
 use std::cell::OnceCell;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 const LARGEST_FILE: u64 = 8 << 20;
@@ -22,16 +25,16 @@ struct Source {
     scopes: OnceCell<Scopes>,
 }
 
-pub struct Sources<'a> {
-    files: &'a Files,
+pub struct Sources {
+    subject: Arc<dyn Subject>,
     process_started: SystemTime,
     cache: FxHashMap<String, Option<Source>>,
     cached_bytes: usize,
 }
 
-impl<'a> Sources<'a> {
-    pub fn new(files: &'a Files, process_started: SystemTime) -> Self {
-        Self { files, process_started, cache: FxHashMap::default(), cached_bytes: 0 }
+impl Sources {
+    pub fn new(subject: Arc<dyn Subject>, process_started: SystemTime) -> Self {
+        Self { subject, process_started, cache: FxHashMap::default(), cached_bytes: 0 }
     }
 
     fn get(&mut self, path: &str) -> Option<&Source> {
@@ -39,10 +42,8 @@ impl<'a> Sources<'a> {
             if self.cached_bytes > MOST_CACHED_BYTES {
                 (self.cache, self.cached_bytes) = Default::default();
             }
-            let source = self.files.read(Path::new(path), LARGEST_FILE).ok().map(|(bytes, modified)| Source {
-                text: normalized(&bytes),
-                is_newer: modified > self.process_started,
-                scopes: OnceCell::new(),
+            let source = self.subject.files().read(Path::new(path), LARGEST_FILE).ok().map(|(bytes, modified)| {
+                Source { text: normalized(&bytes), is_newer: modified > self.process_started, scopes: OnceCell::new() }
             });
             self.cached_bytes += source.as_ref().map_or(0, |source| source.text.len());
             self.cache.insert(path.to_owned(), source);
@@ -50,7 +51,30 @@ impl<'a> Sources<'a> {
         self.cache.get(path)?.as_ref()
     }
 
-    pub fn add_text(&mut self, frame: &mut Frame) {
+    /// Outermost first, since inlining puts several at one address. Never empty.
+    pub fn name(&mut self, symbolizer: &mut Symbolizer, raw: &RawFrame) -> Vec<Frame> {
+        let mut frames = match raw {
+            RawFrame::Fixed(kind, name) => vec![Frame::named(*kind, *name)],
+            RawFrame::Python(function, line) => {
+                let frame = Frame::named(FrameKind::Python, self.qualified_name(function));
+                vec![Frame { file: Some(function.file.clone()), line: Some(*line), ..frame }]
+            }
+            RawFrame::Native(module, address) => {
+                let frame = |place: Place| Frame {
+                    file: place.file,
+                    line: place.line,
+                    module: Some(module.path.to_string_lossy().into_owned()),
+                    inlined: place.inlined,
+                    ..Frame::named(FrameKind::Native, place.function)
+                };
+                symbolizer.places(self.subject.files(), module, *address).into_iter().rev().map(frame).collect()
+            }
+        };
+        frames.iter_mut().for_each(|frame| self.add_text(frame));
+        frames
+    }
+
+    fn add_text(&mut self, frame: &mut Frame) {
         let Some((source, line)) = frame.file.as_ref().and_then(|file| self.get(file)).zip(frame.line) else { return };
         let text = source.text.lines().nth((line as usize).wrapping_sub(1)).map(str::trim);
         frame.source = text.filter(|text| (1..=LONGEST_LINE).contains(&text.len())).map(str::to_owned);
@@ -66,7 +90,7 @@ impl<'a> Sources<'a> {
         Some(Record::Source(file.clone(), near.map(|(number, text)| (number, text.trim_end().into())).collect()))
     }
 
-    pub fn qualified_name(&mut self, function: &Function) -> String {
+    fn qualified_name(&mut self, function: &Function) -> String {
         match (!function.is_qualified).then(|| self.get(&function.file)).flatten() {
             Some(source) => {
                 source.scopes.get_or_init(|| Scopes::scan(&source.text)).qualify(&function.name, function.first_line)

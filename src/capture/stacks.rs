@@ -6,7 +6,7 @@ use super::territory::Ground;
 use crate::pyframes::{self, Function, Woven};
 use crate::recording::{FrameKind, Node, Stack, StackId, Thread};
 use crate::target::Process;
-use crate::target::modules::Module;
+use crate::target::modules::{Module, Modules};
 use crate::unwind::{self, End, Unwinder};
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
@@ -33,6 +33,30 @@ enum FrameKey {
 }
 
 impl RawFrame {
+    pub fn of(frame: Woven, modules: &Modules) -> Self {
+        match frame {
+            Woven::Python(frame) => Self::Python(frame.function.clone(), frame.line),
+            Woven::Native(frame) => match modules.find(frame.address) {
+                Some(module) => {
+                    let bias = module.image().map_or(module.base, |image| image.bias);
+                    Self::Native(module.clone(), frame.address.wrapping_sub(bias))
+                }
+                None => Self::Fixed(FrameKind::Missing, "[generated code]"),
+            },
+        }
+    }
+
+    /// Stands for the frames beyond where a walk ended.
+    pub fn beyond(end: End) -> Option<Self> {
+        match end {
+            End::ThreadStart => None,
+            End::NoTables => {
+                Some(Self::Fixed(FrameKind::Missing, "[outer frames unknown: code without unwind tables]"))
+            }
+            End::Cut => Some(Self::Fixed(FrameKind::Missing, "[outer frames unknown: stack cut short]")),
+        }
+    }
+
     fn key(&self) -> FrameKey {
         match self {
             Self::Native(module, address) => FrameKey::Native(module.id, *address),
@@ -128,14 +152,8 @@ impl Stacks {
             Some(runtime) => pyframes::weave(runtime, &native, &sample.python),
             None => native.iter().map(Woven::Native).collect(),
         };
-        frames.extend(woven.into_iter().map(|frame| self.raw(frame)));
-        frames.extend(match end {
-            End::ThreadStart => None,
-            End::NoTables => {
-                Some(RawFrame::Fixed(FrameKind::Missing, "[outer frames unknown: code without unwind tables]"))
-            }
-            End::Cut => Some(RawFrame::Fixed(FrameKind::Missing, "[outer frames unknown: stack cut short]")),
-        });
+        frames.extend(woven.into_iter().map(|frame| RawFrame::of(frame, self.unwinder.modules())));
+        frames.extend(RawFrame::beyond(end));
         let node = self.add_frames(frames)?;
         let stack = Stack { node, thread: self.add_thread(sample), is_whole: end == End::ThreadStart };
         Some(number(&mut self.stacks, stack, &mut self.new.stacks, || stack))
@@ -147,19 +165,6 @@ impl Stacks {
             self.scene = scene;
         }
         self.unwinder.walk(sample.registers, &sample.stack)
-    }
-
-    fn raw(&self, frame: Woven) -> RawFrame {
-        match frame {
-            Woven::Python(frame) => RawFrame::Python(frame.function.clone(), frame.line),
-            Woven::Native(frame) => match self.unwinder.modules().find(frame.address) {
-                Some(module) => {
-                    let bias = module.image().map_or(module.base, |image| image.bias);
-                    RawFrame::Native(module.clone(), frame.address.wrapping_sub(bias))
-                }
-                None => RawFrame::Fixed(FrameKind::Missing, "[generated code]"),
-            },
-        }
     }
 
     /// `frames` are innermost first.
@@ -181,9 +186,9 @@ impl Stacks {
     }
 
     fn add_thread(&mut self, sample: &Sample) -> u32 {
-        let process = &self.scene.modules.target.process;
+        let process = &self.scene.target.process;
         let tid = match sample.origin {
-            Origin::Call { .. } => sample.tid,
+            Origin::Call { .. } | Origin::Failure(_) => sample.tid,
             _ => process.own_tid(sample.tid as i32).unwrap_or(sample.tid),
         };
         let tid = if self.threads.len() < MOST_THREADS || self.threads.contains_key(&tid) { tid } else { 0 };
@@ -193,10 +198,16 @@ impl Stacks {
 
 fn innermost(origin: Origin) -> RawFrame {
     match origin {
-        Origin::Call { maps_a_file: true, .. } => RawFrame::Fixed(FrameKind::Allocator, "mmap of a file"),
-        Origin::Call { kind, .. } => RawFrame::Fixed(FrameKind::Allocator, kind.allocator_name()),
+        Origin::Call { maps_a_file: true, .. } => RawFrame::Fixed(FrameKind::Mapped, "mmap of a file"),
+        Origin::Call { kind, .. } | Origin::Failure(kind) => {
+            RawFrame::Fixed(FrameKind::Allocator, kind.allocator_name())
+        }
         Origin::Fault(Ground::Old) | Origin::Sighting(Ground::Old) => {
             RawFrame::Fixed(FrameKind::FirstTouch, "[first touch, estimated from page faults]")
+        }
+        Origin::Fault(Ground::File) => RawFrame::Fixed(FrameKind::Mapped, "[mapped pages, estimated from page faults]"),
+        Origin::Fault(Ground::Shared) | Origin::Sighting(Ground::Shared) => {
+            RawFrame::Fixed(FrameKind::CopyOnWrite, "[copied after fork, estimated from page faults]")
         }
         Origin::Fault(_) | Origin::Sighting(_) => {
             RawFrame::Fixed(FrameKind::PageFault, "[new pages, estimated from page faults]")

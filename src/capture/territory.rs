@@ -16,6 +16,10 @@ pub enum Ground {
     Old,
     /// Mapped since, without a probe hearing of it.
     New,
+    /// A file or shared memory that was mapped before.
+    File,
+    /// Shared with another process through `fork`.
+    Shared,
 }
 
 pub struct Territory {
@@ -57,6 +61,7 @@ impl Territory {
         let is_allocators = self.above_heap.contains(&address) || (old.is_some() && self.is_in_arena(memory, address));
         match old {
             _ if self.has_probes && (is_mapped || is_allocators) => Ground::Probed,
+            Some(old) if !old.is_anonymous() && (old.shared || !old.writable) => Ground::File,
             Some(_) if !is_allocators => Ground::Old,
             _ => Ground::New,
         }

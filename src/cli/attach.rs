@@ -1,12 +1,11 @@
 //! `memattach PID`
 
 use super::capture_folder::{self, CaptureFolder};
+use super::conclusion::{self, Stream};
 use super::progress::ProgressLine;
-use super::{choice, terminal, values};
-use crate::analysis::{Analysis, Selection};
-use crate::capture::{Observer, Options, Probing, Session};
+use super::{choice, values};
+use crate::capture::{self, Observer, Options, Probing, Session, Start};
 use crate::recording::Writer;
-use crate::report::{self, Format, printable};
 use crate::target::Process;
 use anyhow::{Context, Result, anyhow};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
@@ -25,12 +24,41 @@ pub struct Arguments {
     duration: Option<Duration>,
     #[command(flatten)]
     folder: capture_folder::Arguments,
+    #[command(flatten)]
+    method: Method,
+}
+
+#[derive(clap::Args, Default)]
+#[group(skip)]
+pub struct Method {
     /// Change nothing in the process, and estimate from page faults alone
     #[arg(long)]
     no_probes: bool,
     /// Plant probes even under a seccomp filter that cannot be checked, and that might kill the process
     #[arg(long, conflicts_with = "no_probes")]
     force_probes: bool,
+    /// Skip the closing account of all memory, for which a process that is exiting would wait a few seconds
+    #[arg(long)]
+    no_account: bool,
+}
+
+impl Method {
+    pub fn options(&self, duration: Option<Duration>) -> Options {
+        let probing = match (self.no_probes, self.force_probes) {
+            (true, _) => Probing::Never,
+            (_, true) => Probing::Forced,
+            _ => Probing::WhereSafe,
+        };
+        Options { duration, probing, accounts: !self.no_account, triggers: None }
+    }
+}
+
+/// A recording for which everything is ready, and nothing has been touched.
+pub struct Plan {
+    pub session: Session,
+    pub options: Options,
+    pub folder: CaptureFolder,
+    pub writer: Writer,
 }
 
 impl Arguments {
@@ -38,25 +66,17 @@ impl Arguments {
         self.process.pid.is_some() || self.process.name.is_some()
     }
 
-    /// Everything that can be refused before the process is touched.
-    pub fn prepare(&self) -> Result<(Session, Options, CaptureFolder, Writer)> {
-        let pid = self.process.resolve().map_err(untouched)?.context("no PID was given")?;
-        let session = prepare(pid)?;
+    pub fn prepare(&self) -> Result<Plan> {
+        let session = prepare(self.process.resolve().map_err(untouched)?.context("no PID was given")?)?;
         let identity = session.identity();
         let (folder, writer) =
             CaptureFolder::claim(&self.folder, &identity.title(), identity.pid).map_err(untouched)?;
-        let probing = match (self.no_probes, self.force_probes) {
-            (true, _) => Probing::Never,
-            (_, true) => Probing::Forced,
-            _ => Probing::WhereSafe,
-        };
-        Ok((session, Options { duration: self.duration, probing }, folder, writer))
+        Ok(Plan { session, options: self.method.options(self.duration), folder, writer })
     }
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let (session, options, folder, writer) = arguments.prepare()?;
-    record(session, options, folder, writer, |_| ProgressLine::new(options.duration))
+    arguments.prepare()?.record(&*interruption()?, ProgressLine::new(arguments.duration))
 }
 
 pub fn prepare(pid: i32) -> Result<Session> {
@@ -75,14 +95,8 @@ pub fn untouched(error: anyhow::Error) -> anyhow::Error {
     with_state(error, "Nothing was changed.")
 }
 
-/// `observer` is given the flag that ends the recording.
-pub fn record<O: Observer>(
-    session: Session,
-    options: Options,
-    folder: CaptureFolder,
-    mut writer: Writer,
-    observer: impl FnOnce(Arc<AtomicBool>) -> O,
-) -> Result<()> {
+/// A flag that Ctrl-C and its relatives set from now on.
+pub fn interruption() -> Result<Arc<AtomicBool>> {
     let interrupted = Arc::new(AtomicBool::new(false));
     // A second Ctrl-C ends us at once, which the target survives at any instant.
     flag::register_conditional_default(SIGINT, interrupted.clone())?;
@@ -91,21 +105,23 @@ pub fn record<O: Observer>(
     }
     // With a handler, a file-size limit is a failed write like any other.
     flag::register(SIGXFSZ, Arc::default())?;
+    Ok(interrupted)
+}
 
-    let pid = session.identity().pid;
-    let outcome = session.record(options, &interrupted, &mut writer, &mut observer(interrupted.clone()));
-    if let Err(error) = outcome {
-        folder.abandon();
-        return Err(with_state(error.context(format!("cannot attach to {pid}")), "The process runs on as before."));
+impl Plan {
+    pub fn record(self, interrupted: &AtomicBool, mut observer: impl Observer) -> Result<()> {
+        let Self { session, options, folder, mut writer } = self;
+        let pid = session.identity().pid;
+        let outcome =
+            capture::record(Start::Attach(Box::new(session)), &options, interrupted, &mut writer, &mut observer);
+        drop(observer);
+        if writer.recording().processes.is_empty() {
+            folder.abandon();
+        } else {
+            conclusion::conclude(&folder, writer, Stream::Output)?;
+        }
+        outcome.map_err(|error| {
+            with_state(error.context(format!("cannot attach to {pid}")), "The process runs on as before.")
+        })
     }
-    let saved = writer.compact();
-    let recording = writer.into_recording();
-    let analysis = Analysis::new(&recording);
-    let saved = saved.and(folder.write_reports(&analysis));
-    terminal::print(&report::render(&analysis, Format::Text, &terminal::options(Selection::LIVE)))?;
-    saved.map_err(|error| {
-        let folder = folder.path.display();
-        anyhow!("cannot write everything into {folder}: {error}\nThe process runs on as before. Make room, then try `memattach report` on that folder.")
-    })?;
-    terminal::print(&format!("Report: {}\n", printable(&folder.path.join(capture_folder::PAGE).to_string_lossy())))
 }

@@ -23,18 +23,30 @@ pub struct Arguments {
 
 impl Arguments {
     /// `None` if no process was asked for. One that cannot be opened is returned all the same.
+    /// A launcher of several jobs stays the choice, since they are recorded with it.
     pub fn resolve(&self) -> Result<Option<i32>> {
+        self.choose(false)
+    }
+
+    /// The same for a command that looks at one process only.
+    pub fn resolve_one(&self) -> Result<Option<i32>> {
+        self.choose(true)
+    }
+
+    fn choose(&self, takes_largest: bool) -> Result<Option<i32>> {
         let Some(pid) = self.name.as_deref().map(by_name).transpose()?.or(self.pid) else { return Ok(None) };
         let Some(process) = Process::open(pid).ok().filter(|_| !self.exact) else { return Ok(Some(pid)) };
         let jobs = choice::jobs_behind(&process);
-        let Some((job, others)) = jobs.split_first() else { return Ok(Some(pid)) };
+        let Some((job, others)) = jobs.split_first().filter(|(_, others)| takes_largest || others.is_empty()) else {
+            return Ok(Some(pid));
+        };
         let launcher = printable(&process.name());
         terminal::tell(&format!(
             "{launcher} (pid {pid}) only launches the job, so taking this one (--exact would not):\n{}",
             list(&jobs[..1])
         ));
         if !others.is_empty() {
-            terminal::tell(&format!("It also runs these, which each need their own memattach:\n{}", list(others)));
+            terminal::tell(&format!("It also runs these:\n{}", list(others)));
         }
         Ok(Some(job.pid))
     }

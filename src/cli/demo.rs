@@ -3,7 +3,6 @@
 use super::capture_folder::{self, CaptureFolder};
 use super::progress::ProgressLine;
 use super::{attach, terminal, values};
-use crate::capture::{Options, Probing};
 use anyhow::{Context, Result, ensure};
 use std::io::{BufRead, BufReader, Read};
 use std::os::unix::process::CommandExt;
@@ -65,13 +64,15 @@ pub fn run(arguments: Arguments) -> Result<()> {
         anyhow::Ok((program, session))
     };
     match with_python().or_else(without_python) {
-        Ok((_program, session)) => attach::record(
-            session,
-            Options { duration: Some(arguments.duration), probing: Probing::WhereSafe },
-            folder,
-            writer,
-            |_| ProgressLine::new(Some(arguments.duration)),
-        ),
+        Ok((_program, session)) => {
+            let plan = attach::Plan {
+                session,
+                options: attach::Method::default().options(Some(arguments.duration)),
+                folder,
+                writer,
+            };
+            plan.record(&*attach::interruption()?, ProgressLine::new(Some(arguments.duration)))
+        }
         Err(error) => {
             folder.abandon();
             Err(error)

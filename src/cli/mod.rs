@@ -3,8 +3,10 @@
 mod attach;
 mod capture_folder;
 mod choice;
+mod conclusion;
 mod demo;
 mod doctor;
+mod inspect;
 mod progress;
 mod report;
 mod terminal;
@@ -32,6 +34,8 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Account for everything that is in a process's memory now. It only reads
+    Inspect(inspect::Arguments),
     /// Record a process, and watch its memory by line as it changes
     Top(top::Arguments),
     /// Render a capture again, in another format or view
@@ -55,6 +59,7 @@ pub fn main() -> ExitCode {
             Arguments::command().error(ErrorKind::MissingRequiredArgument, "give a PID, or --name TEXT").exit()
         }
         None => attach::run(arguments.attach),
+        Some(Command::Inspect(arguments)) => inspect::run(arguments),
         Some(Command::Top(arguments)) => top::run(arguments),
         Some(Command::Report(arguments)) => report::run(arguments),
         Some(Command::Demo(arguments)) => demo::run(arguments),

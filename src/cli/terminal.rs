@@ -4,6 +4,7 @@ use crate::analysis::Selection;
 use crate::report::{Options, printable};
 use anyhow::{Context, Result};
 use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::os::fd::AsFd;
 
 const WIDEST: usize = 120;
 
@@ -13,8 +14,23 @@ pub fn tell(message: &str) {
     let _ = writeln!(io::stderr(), "{}", lines.join("\n"));
 }
 
-pub fn print(text: &str) -> Result<()> {
-    match io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush()) {
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stream {
+    Output,
+    Errors,
+}
+
+impl Stream {
+    pub fn print(self, text: &str) -> Result<()> {
+        match self {
+            Self::Output => print(text),
+            Self::Errors => Ok(drop(io::stderr().write_all(text.as_bytes()))),
+        }
+    }
+}
+
+pub fn print(content: impl AsRef<[u8]>) -> Result<()> {
+    match io::stdout().write_all(content.as_ref()).and_then(|()| io::stdout().flush()) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
         result => result.context("cannot write to standard output"),
     }
@@ -22,13 +38,19 @@ pub fn print(text: &str) -> Result<()> {
 
 /// How text should look on standard output.
 pub fn options(selection: Selection) -> Options {
+    options_for(Stream::Output, selection)
+}
+
+pub fn options_for(stream: Stream, selection: Selection) -> Options {
     let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
-    let measured = terminal_size::terminal_size_of(io::stdout()).map(|(width, _)| usize::from(width.0));
+    let (output, errors) = (io::stdout(), io::stderr());
+    let descriptor = if stream == Stream::Output { output.as_fd() } else { errors.as_fd() };
+    let measured = terminal_size::terminal_size_of(descriptor).map(|(width, _)| usize::from(width.0));
     let width = measured.or_else(|| variable("COLUMNS")?.parse().ok());
     Options {
         selection,
         width: width.map_or(Options::default().width, |width| width.clamp(30, WIDEST)),
-        colour: io::stdout().is_terminal()
+        colour: descriptor.is_terminal()
             && variable("NO_COLOR").is_none()
             && variable("TERM").is_some_and(|term| term != "dumb"),
     }

@@ -30,9 +30,9 @@ pub fn run(arguments: Arguments) -> Result<()> {
     if !io::stdout().is_terminal() || !io::stdin().is_terminal() {
         return Err(attach::untouched(anyhow!("top needs a terminal\nIn a script or a pipe, use `memattach PID`.")));
     }
-    let (session, options, folder, writer) = arguments.attach.prepare()?;
-    let recording = folder.recording();
-    attach::record(session, options, folder, writer, |quit| View { recording, quit, thread: None })
+    let (plan, quit) = (arguments.attach.prepare()?, attach::interruption()?);
+    let view = View { recording: plan.folder.recording(), quit: quit.clone(), thread: None };
+    plan.record(&quit, view)
 }
 
 /// Gives the terminal back when it is dropped.

@@ -49,14 +49,12 @@ pub struct Plan {
 
 impl Plan {
     /// What would be probed. This only reads.
-    pub fn of(modules: &Modules, python: Option<&Runtime>) -> Self {
-        let process = &modules.target.process;
-        Self::new(modules, python, &Leftovers::find(process, &process.mappings().unwrap_or_default()))
+    pub fn of(process: &Process, modules: &Modules, python: Option<&Runtime>) -> Self {
+        Self::new(process, modules, python, &Leftovers::find(process, &process.mappings().unwrap_or_default()))
     }
 
-    pub(super) fn new(modules: &Modules, python: Option<&Runtime>, leftovers: &Leftovers) -> Self {
+    pub(super) fn new(process: &Process, modules: &Modules, python: Option<&Runtime>, leftovers: &Leftovers) -> Self {
         let mut plan = Self::default();
-        let process = &modules.target.process;
         let memory = Unpatched::new(process, leftovers);
         let executable = modules.executable().map(|module| module.id);
         let (mut heaps, symbol) = (Vec::new(), modules.symbol_finder());
@@ -73,7 +71,12 @@ impl Plan {
                 add(&MAPPINGS);
             }
             if is_libc {
-                add(&[("exit", Kind::Exit), ("prctl", Kind::Prctl), ("syscall", Kind::Syscall)]);
+                add(&[
+                    ("exit", Kind::Exit),
+                    ("prctl", Kind::Prctl),
+                    ("syscall", Kind::Syscall),
+                    ("execve", Kind::Execve),
+                ]);
             }
             if is_loader {
                 add(&[("_dl_debug_state", Kind::Loader)]);
@@ -201,8 +204,8 @@ pub(super) fn declined(module: &Module, name: &str, kind: Kind, reason: &str) ->
     let loss = match kind {
         Kind::Exit => "If the program exits, what its exit handlers free will not show as held",
         Kind::Prctl | Kind::Syscall => "If the program installs a seccomp filter meanwhile, the probes will not notice",
-        // The recorder then notices new libraries by their unknown addresses.
-        Kind::Loader => return None,
+        // The recorder then notices new libraries and programs by itself, a little later.
+        Kind::Loader | Kind::Execve => return None,
         _ if ends_blocks(kind) => "That allocator is not recorded at all",
         _ => "Memory taken through it is not recorded",
     };

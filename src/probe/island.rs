@@ -87,7 +87,12 @@ pub struct Island {
 
 impl Island {
     /// `hooks` must all be of different kinds.
-    pub fn build(address: u64, commons: Commons, hooks: &[Hook], python_limit: u64) -> Self {
+    pub fn build(
+        address: u64,
+        commons: Commons,
+        hooks: &[Hook],
+        (python_limit, teardown_flag): (u64, Option<u64>),
+    ) -> Self {
         let mut this = Self { address, bytes: PROBES.to_vec(), patches: vec![], moves: vec![], declined: vec![] };
         for hook in hooks {
             if let Err(reason) = this.add(hook) {
@@ -99,6 +104,7 @@ impl Island {
         this.put_words(island::ROWS, &[commons.state + state::ROWS]);
         this.put_words(island::FILTER, &[commons.channel() + channel::FILTER]);
         this.put_words(island::PYTHON_LIMIT, &[python_limit]);
+        this.put_words(island::TEARDOWN, &[teardown_flag.unwrap_or(address + island::TEARDOWN + 8)]);
         let log: Vec<u64> =
             this.patches.iter().flat_map(|p| [p.address, p.length as u64, p.original, p.planted]).collect();
         this.put_words(island::PATCHES, &log);

@@ -19,6 +19,9 @@ pub mod state {
     pub const ALLOCATOR_CODE: u64 = 16;
     pub const ALLOCATOR_CODE_COUNT: u64 = 8;
 
+    /// Set once the program installs a seccomp filter, in a forked child too.
+    pub const FILTERED: u64 = ALLOCATOR_CODE + 16 * ALLOCATOR_CODE_COUNT;
+
     /// A row of countdowns for each hash of the thread pointer.
     pub const ROWS: u64 = PAGE;
     pub const ROW_BITS: u64 = 9;
@@ -42,6 +45,7 @@ pub mod channel {
     pub const DOORBELL: u64 = 0;
     /// Cleared by a thread that waited in vain, so that no other waits.
     pub const SAMPLING: u64 = 8;
+    /// 1 from `exit` on, or 2 from the start of Python's teardown.
     pub const EXITED: u64 = 16;
     pub const LOADER_EVENTS: u64 = 24;
     /// The last freed entry of the table, plus one.
@@ -53,6 +57,14 @@ pub mod channel {
     pub const LONGEST_WAIT_NS: u64 = 64;
     /// The program is installing a seccomp filter, which may forbid what the probes do.
     pub const SANDBOXED: u64 = 72;
+    /// A thread that is ending the program waits for as long as this keeps changing and is not 0.
+    pub const PULSE: u64 = 80;
+    /// Set when that thread has gone on.
+    pub const LEFT: u64 = 88;
+    /// Whether threads announce an `execve`; the one that waits to make it; and the path that it gives.
+    pub const FOLLOWS_EXEC: u64 = 96;
+    pub const EXEC_TID: u64 = 104;
+    pub const EXEC_PATH: u64 = 112;
     /// Waits, counted by the highest bit of their nanoseconds.
     pub const WAIT_HISTOGRAM: u64 = 128;
 
@@ -113,6 +125,8 @@ pub mod mailbox {
 
     /// How long a thread waits for the recorder.
     pub const PATIENCE_NS: u64 = 50_000_000;
+    /// The same before `exit` and `execve`.
+    pub const LAST_PATIENCE_NS: u64 = 90_000_000;
 }
 
 /// One copy of the probe text, within a jump's reach of the code that it serves.
@@ -125,6 +139,8 @@ pub mod island {
     pub const PYTHON_LIMIT: u64 = 32;
     /// The `operator new` that returns null instead of throwing.
     pub const NOTHROW_NEW: u64 = 40;
+    /// The address of the interpreter's teardown flag, or else of the word after this one, which stays 0.
+    pub const TEARDOWN: u64 = 48;
     /// Address, length, original bytes and planted bytes of each change, so that anyone can undo it.
     pub const PATCHES: u64 = 64;
     pub const PATCH_COUNT: u64 = 32;

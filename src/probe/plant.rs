@@ -8,9 +8,9 @@ use super::island::{Commons, Hook, Island, Leftovers, Patch};
 use super::layout::{channel, island, state};
 use super::placement::{FreeSpace, is_within_reach};
 use crate::pyframes::Runtime;
-use crate::target::Process;
-use crate::target::modules::{Module, Modules, Target};
+use crate::target::modules::{Module, Modules};
 use crate::target::stop::{Thread, while_stopped};
+use crate::target::{Process, Target};
 use anyhow::{Context, Result, bail};
 use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_FIXED_NOREPLACE, MAP_PRIVATE, MAP_SHARED, PROT_EXEC, PROT_READ, PROT_WRITE};
 use std::fs::File;
@@ -39,16 +39,22 @@ struct Preparation {
 }
 
 impl Probes {
-    /// `countdowns` are the streams' first ones.
-    pub fn plant(modules: &Modules, python: Option<&Runtime>, countdowns: &[u64]) -> Result<Self> {
-        let process = &modules.target.process;
+    /// `countdowns` are the streams' first ones. `held` is the process's only thread, if the caller has stopped it.
+    pub fn plant(
+        target: &Arc<Target>,
+        modules: &Modules,
+        python: Option<&Runtime>,
+        countdowns: &[u64],
+        held: Option<&mut Thread>,
+    ) -> Result<Self> {
+        let process = &target.process;
         let open_channel = |file: Option<File>, commons: Commons| {
             let channel = Channel::new(file.context("no memory file was made")?, commons.state)?;
             channel.write_state(process, state::ROWS, countdowns)?;
             Ok(Arc::new(channel))
         };
-        let (channel, preparation, pause) = install(modules, python, true, open_channel)?;
-        let target = modules.target.clone();
+        let (channel, preparation, pause) = install(process, modules, python, true, held, open_channel)?;
+        let target = target.clone();
         let mut probes =
             Self { target, channel, plan: Plan::default(), islands: vec![], pauses: vec![], removed: false };
         probes.note(preparation, pause);
@@ -62,7 +68,8 @@ impl Probes {
 
     /// Brings the probes up to date with what is loaded now.
     pub fn extend(&mut self, modules: &Modules, python: Option<&Runtime>) -> Result<()> {
-        let (_, preparation, pause) = install(modules, python, false, |_, _| Ok(self.channel.clone()))?;
+        let (_, preparation, pause) =
+            install(&self.target.process, modules, python, false, None, |_, _| Ok(self.channel.clone()))?;
         self.note(preparation, pause);
         Ok(())
     }
@@ -84,6 +91,7 @@ impl Probes {
             return Ok(());
         }
         // Switched off, the probes are harmless even if the target cannot be stopped.
+        self.channel.follow_exec(false);
         let switched_off = self.channel.set_switch(process, false);
         let pause = remove_from(process);
         self.channel.release_tables();
@@ -118,16 +126,17 @@ fn undo(process: &Process, patches: &[Patch]) -> Result<()> {
 }
 
 fn install(
+    process: &Process,
     modules: &Modules,
     python: Option<&Runtime>,
     new_channel: bool,
+    mut held: Option<&mut Thread>,
     open_channel: impl Fn(Option<File>, Commons) -> Result<Arc<Channel>> + Sync,
 ) -> Result<(Arc<Channel>, Preparation, Duration)> {
-    let process = &modules.target.process;
     let mut attempts = 1..=8;
     loop {
-        let preparation = prepare(modules, python, new_channel)?;
-        let attempt = while_stopped(process, |threads| {
+        let preparation = prepare(process, modules, python, new_channel)?;
+        let work = |threads: &mut [Thread]| {
             let file = match preparation.map(process, threads) {
                 // The addresses were chosen while it ran, so they must be chosen again.
                 Err(error) if error.is::<bootstrap::AddressTaken>() => return Ok(Err(error)),
@@ -135,7 +144,11 @@ fn install(
             };
             let channel = open_channel(file, preparation.commons)?;
             preparation.patch(process, threads, &channel).map(|()| Ok(channel))
-        });
+        };
+        let attempt = match held.as_deref_mut() {
+            Some(thread) => work(std::slice::from_mut(thread)).map(|outcome| (outcome, Duration::ZERO)),
+            None => while_stopped(process, work),
+        };
         match attempt? {
             (Ok(channel), pause) => return Ok((channel, preparation, pause)),
             (Err(error), _) if attempts.next().is_none() => return Err(error),
@@ -144,11 +157,10 @@ fn install(
     }
 }
 
-fn prepare(modules: &Modules, python: Option<&Runtime>, new_channel: bool) -> Result<Preparation> {
-    let process = &modules.target.process;
+fn prepare(process: &Process, modules: &Modules, python: Option<&Runtime>, new_channel: bool) -> Result<Preparation> {
     let mappings = process.mappings()?;
     let leftovers = Leftovers::find(process, &mappings);
-    let mut plan = Plan::new(modules, python, &leftovers);
+    let mut plan = Plan::new(process, modules, python, &leftovers);
     let Some(first) = plan.families.last() else {
         bail!("it has no allocator that can be probed");
     };
@@ -171,9 +183,9 @@ fn prepare(modules: &Modules, python: Option<&Runtime>, new_channel: bool) -> Re
     let (mut islands, mut content) = (Vec::new(), Vec::new());
     for family in &plan.families {
         let near = family.module.code.start;
-        let limit = if family.hooks[0].kind.is_python() { plan.python_limit } else { 0 };
+        let python = if family.hooks[0].kind.is_python() { (plan.python_limit, plan.teardown_flag) } else { (0, None) };
         let mut place = |hooks: Vec<Hook>| {
-            let build = |address| Island::build(address, commons, &hooks, limit);
+            let build = |address| Island::build(address, commons, &hooks, python);
             let old = leftovers.islands.iter().filter(|(address, _)| is_within_reach(*address, near));
             let reused = old.map(|(address, old)| (build(*address), old)).find(|(new, old)| new.bytes == **old);
             reused.map(|(island, _)| (island, false)).or_else(|| Some((build(space.take(island::SIZE, near)?), true)))

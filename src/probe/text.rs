@@ -24,6 +24,14 @@ std::arch::global_asm!(
     FREED_LIST = const channel::FREED_LIST,
     CHANGE_COUNT = const channel::CHANGE_COUNT,
     SANDBOXED = const channel::SANDBOXED,
+    PULSE = const channel::PULSE,
+    LEFT = const channel::LEFT,
+    FOLLOWS_EXEC = const channel::FOLLOWS_EXEC,
+    EXEC_TID = const channel::EXEC_TID,
+    EXEC_PATH = const channel::EXEC_PATH,
+    FILTERED = const state::FILTERED,
+    ISLAND_TEARDOWN = const island::TEARDOWN,
+    LAST_PATIENCE_NS = const mailbox::LAST_PATIENCE_NS,
     MISSED = const channel::MISSED,
     WAITED_NS = const channel::WAITED_NS,
     LONGEST_WAIT_NS = const channel::LONGEST_WAIT_NS,
@@ -117,6 +125,7 @@ pub enum Kind {
     Exit,
     Prctl,
     Syscall,
+    Execve,
     Arena,
     MemMalloc,
     MemCalloc,
@@ -129,7 +138,7 @@ pub enum Kind {
 }
 
 /// Each kind with its name in the text's index.
-const KINDS: [(Kind, &str); 26] = [
+const KINDS: [(Kind, &str); 27] = [
     (Kind::Malloc, "malloc"),
     (Kind::Calloc, "calloc"),
     (Kind::Realloc, "realloc"),
@@ -147,6 +156,7 @@ const KINDS: [(Kind, &str); 26] = [
     (Kind::Exit, "exit"),
     (Kind::Prctl, "prctl"),
     (Kind::Syscall, "syscall"),
+    (Kind::Execve, "execve"),
     (Kind::Arena, "arena"),
     (Kind::MemMalloc, "mem_malloc"),
     (Kind::MemCalloc, "mem_calloc"),

@@ -97,8 +97,13 @@
 3:
 .endm
 
-.macro FREE name, address, address32
+.macro FREE name, address, address32, ends_python=0
     ENTRY \name
+.if \ends_python
+    mov rax, [rip + teardown]
+    cmp qword ptr [rax], 0
+    jne 2f
+.endif
     FILTER \address32
     jne 1f
     RESUME \name
@@ -108,6 +113,11 @@
     jz \name\()_resume
     call retire
     jmp \name\()_resume
+.if \ends_python
+2:  mov eax, 2
+    call announce_end
+    jmp \name\()_resume
+.endif
 .endm
 
 // For functions that only differ in which argument is the size.
@@ -118,7 +128,7 @@
 .endm
 
 // One of CPython's allocator tables. Its functions take a context first, and pass large requests to malloc.
-.macro PYTHON domain
+.macro PYTHON domain, ends_python
     ENTRY \domain\()_malloc
     cmp rsi, [rip + python_limit]
     ja \domain\()_malloc_resume
@@ -159,7 +169,7 @@
     call retire
     RESUME \domain\()_realloc
 
-    FREE \domain\()_free, rsi, esi
+    FREE \domain\()_free, rsi, esi, \ends_python
 .endm
 
 .pushsection .rodata.memattach_probe_text, "a"
@@ -179,11 +189,13 @@ filter:
 python_limit:
 .org memattach_probe_text + {NOTHROW_NEW}
 nothrow_new:
+.org memattach_probe_text + {ISLAND_TEARDOWN}
+teardown:
 .org memattach_probe_text + {INDEX}
 .irp name, malloc, calloc, realloc, memalign, aligned_alloc, posix_memalign, valloc, pvalloc, free
     ROUTE \name
 .endr
-.irp name, new, mmap, munmap, mremap, loader, exit, prctl, syscall, arena
+.irp name, new, mmap, munmap, mremap, loader, exit, prctl, syscall, execve, arena
     ROUTE \name
 .endr
 .irp name, mem_malloc, mem_calloc, mem_realloc, mem_free, object_malloc, object_calloc, object_realloc, object_free
@@ -303,8 +315,8 @@ nothrow_new:
 2:  CLOSE_FRAME mremap
     RESUME mremap
 
-    PYTHON mem
-    PYTHON object
+    PYTHON mem, 0
+    PYTHON object, 1
 
 // pymalloc's arenas are counted object by object, so the mmap inside must not count.
 // Smaller requests are stacks for Python frames, which do.
@@ -334,25 +346,28 @@ nothrow_new:
 1:  pop rax
     RESUME loader
 
-.macro SWITCH_OFF name, reason
+.macro SWITCH_OFF name
     mov r11, [rip + state]
+    mov qword ptr [r11 + {FILTERED}], 1
     cmp qword ptr [r11 + {SWITCH}], 0
     je \name\()_resume
     mov rax, [rip + channel]
-    mov qword ptr [rax + \reason], 1
+    mov qword ptr [rax + {SANDBOXED}], 1
     mov qword ptr [r11 + {SWITCH}], 0
     RESUME \name
 .endm
 
 // What exit handlers free was still held when the program ended.
     ENTRY exit
-    SWITCH_OFF exit, {EXITED}
+    mov eax, 1
+    call announce_end
+    RESUME exit
 
 // A new seccomp filter might kill for the calls that `report` makes.
     ENTRY prctl
     cmp edi, {PR_SET_SECCOMP}
     jne prctl_resume
-    SWITCH_OFF prctl, {SANDBOXED}
+    SWITCH_OFF prctl
 
     ENTRY syscall
     cmp edi, {SYS_PRCTL}
@@ -363,7 +378,100 @@ nothrow_new:
     jne syscall_resume
     cmp esi, 1                  // the operations above only ask
     ja syscall_resume
-2:  SWITCH_OFF syscall, {SANDBOXED}
+2:  SWITCH_OFF syscall
+
+.macro SAVE
+.irp register, rcx, rdx, rdi, rsi, r8, r9, r10
+    push \register
+.endr
+.endm
+
+.macro RESTORE
+.irp register, r10, r9, r8, rsi, rdi, rdx, rcx
+    pop \register
+.endr
+.endm
+
+// Gives the recorder the time to become this thread's tracer, so that it sees the new program start.
+// A forked child does this too, although its other probes are off.
+    ENTRY execve
+    mov r11, [rip + state]
+    cmp qword ptr [r11 + {FILTERED}], 0
+    jne execve_resume
+    mov r11, [rip + channel]
+    cmp qword ptr [r11 + {FOLLOWS_EXEC}], 0
+    je execve_resume
+    SAVE
+    mov r8, r11
+    mov eax, {SYS_GETTID}
+    syscall
+    mov r9d, eax
+    xor eax, eax
+    lock cmpxchg [r8 + {EXEC_TID}], r9d
+    jne 1f
+    mov [r8 + {EXEC_PATH}], rdi
+    lea rdi, [r8 + {DOORBELL}]
+    lock inc dword ptr [rdi]
+    mov eax, {SYS_FUTEX}
+    mov esi, {FUTEX_WAKE}
+    mov edx, 1
+    syscall
+    lea rdi, [r8 + {EXEC_TID}]
+    mov edx, r9d
+    call await_change
+    mov eax, edx
+    xor ecx, ecx
+    lock cmpxchg [rdi], ecx
+    jne 1f
+    mov qword ptr [r8 + {FOLLOWS_EXEC}], 0      // nobody answered
+1:  RESTORE
+    RESUME execve
+
+// Switches the probes off for the reason in rax, and waits while the recorder accounts for what is in memory.
+announce_end:
+    mov r11, [rip + state]
+    cmp qword ptr [r11 + {SWITCH}], 0
+    je 3f
+    SAVE
+    mov r8, [rip + channel]
+    mov [r8 + {EXITED}], rax
+    mov qword ptr [r11 + {SWITCH}], 0
+    lea rdi, [r8 + {PULSE}]
+1:  mov edx, [rdi]
+    test edx, edx
+    jz 2f
+    call await_change
+    cmp edx, [rdi]
+    jne 1b
+2:  mov qword ptr [r8 + {LEFT}], 1
+    RESTORE
+3:  ret
+
+// Waits until the word at rdi is not edx, but not for long. Keeps those two and r8.
+await_change:
+    push rdi
+    push rdx
+    sub rsp, 16
+    call read_clock
+    add rax, {LAST_PATIENCE_NS}
+    xor edx, edx
+    mov ecx, 1000000000
+    div rcx
+    mov [rsp], rax
+    mov [rsp + 8], rdx
+    mov rdx, [rsp + 16]
+    mov rdi, [rsp + 24]
+    mov esi, {FUTEX_WAIT_BITSET}
+    mov r10, rsp
+    mov r9d, -1
+1:  mov eax, {SYS_FUTEX}
+    syscall
+    test rax, rax
+    jz 1b
+    cmp rax, -{EINTR}
+    je 1b
+    add rsp, 32
+    ret
 
 // rax = the countdown for a heap block of r11 bytes.
 heap_countdown:

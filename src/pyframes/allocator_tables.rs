@@ -32,9 +32,7 @@ impl AllocatorTables {
         if function(&object) == function(&raw) {
             return Ok(None);
         }
-        let environment = std::fs::read(process.path("environ")).unwrap_or_default();
-        let asks_for_mimalloc =
-            environment.split(|&byte| byte == 0).any(|entry| entry.starts_with(b"PYTHONMALLOC=mimalloc"));
+        let asks_for_mimalloc = process.variable("PYTHONMALLOC").is_some_and(|name| name.starts_with("mimalloc"));
         let arena = (!runtime.layout.free_threaded && !asks_for_mimalloc).then(|| finder.arena().ok_or(NOT_FOUND));
         Ok(Some(Self { mem, object, arena: arena.transpose()? }))
     }

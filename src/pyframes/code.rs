@@ -76,7 +76,7 @@ fn read_bytes(memory: &impl Memory, layout: &Layout, object: u64) -> Option<Vec<
     memory.read_vec(object.wrapping_add(layout.bytes_data), length as usize).ok()
 }
 
-fn read_string(memory: &impl Memory, layout: &Layout, object: u64) -> Option<String> {
+pub fn read_string(memory: &impl Memory, layout: &Layout, object: u64) -> Option<String> {
     let length = memory.read_field(object, layout.string_length).ok()?.min(LONGEST_STRING) as usize;
     let state = memory.read_field(object, layout.string_state).ok()? >> layout.string_kind_bit;
     let (width, is_compact, is_ascii) = (state as usize & 7, state & 8 != 0, state & 16 != 0);

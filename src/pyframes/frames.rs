@@ -14,6 +14,8 @@ const FIRST_INTERNAL_OWNER: u8 = 3;
 
 #[derive(Clone, Debug)]
 pub struct Frame {
+    /// Of the frame, and of its code.
+    pub addresses: (u64, u64),
     pub function: Arc<Function>,
     pub line: u32,
 }
@@ -63,11 +65,20 @@ impl FrameReader {
         (activations, is_cut)
     }
 
+    /// Every thread's pointer, oldest first.
+    pub fn threads(memory: &impl Memory, runtime: &Runtime) -> Vec<u64> {
+        let states = all_states(memory, runtime, interpreters(memory, runtime));
+        let mut pointers: Vec<u64> = states.map(|state| memory.peek(state, runtime.layout.thread_id)).collect();
+        let mut seen = rustc_hash::FxHashSet::default();
+        pointers.reverse();
+        pointers.retain(|&pointer| seen.insert(pointer));
+        pointers
+    }
+
     /// On x86-64 a thread's `pthread_t`, which Python keeps as its ID, is its thread pointer.
     fn thread_states(&mut self, memory: &impl Memory, runtime: &Runtime, thread_pointer: u64) -> Vec<u64> {
         let layout = &runtime.layout;
         let pointer = |base, offset| memory.read_field(base, offset).ok().filter(|&pointer| pointer != 0);
-        let list = |first, next| std::iter::successors(first, move |&item| pointer(item, next));
         let is_ours = |state: &u64| pointer(*state, layout.thread_id) == Some(thread_pointer);
         let is_listed = |&state: &u64| match pointer(state, layout.thread_previous) {
             Some(previous) => pointer(previous, layout.thread_next) == Some(state),
@@ -76,8 +87,7 @@ impl FrameReader {
                     == Some(state)
             }
         };
-        let first_interpreter = pointer(runtime.address, layout.runtime_interpreters);
-        let interpreters: Vec<u64> = list(first_interpreter, layout.interpreter_next).take(MOST_INTERPRETERS).collect();
+        let interpreters = interpreters(memory, runtime);
         let known = self.states.get(&thread_pointer).copied().filter(|_| interpreters.len() == 1);
         if let Some(state) = known.filter(|state| is_ours(state) && is_listed(state)) {
             return vec![state];
@@ -85,10 +95,23 @@ impl FrameReader {
         if self.states.len() > MOST_THREADS {
             self.states.clear();
         }
-        let threads =
-            interpreters.into_iter().flat_map(|at| list(pointer(at, layout.interpreter_threads), layout.thread_next));
-        threads.take(MOST_THREADS).filter(is_ours).collect()
+        all_states(memory, runtime, interpreters).filter(is_ours).collect()
     }
+}
+
+fn list(memory: &impl Memory, first: u64, next: u64) -> impl Iterator<Item = u64> {
+    let unless_null = |item: u64| (item != 0).then_some(item);
+    std::iter::successors(unless_null(first), move |&item| unless_null(memory.peek(item, next)))
+}
+
+pub fn interpreters(memory: &impl Memory, runtime: &Runtime) -> Vec<u64> {
+    let first = memory.peek(runtime.address, runtime.layout.runtime_interpreters);
+    list(memory, first, runtime.layout.interpreter_next).take(MOST_INTERPRETERS).collect()
+}
+
+fn all_states(memory: &impl Memory, runtime: &Runtime, interpreters: Vec<u64>) -> impl Iterator<Item = u64> {
+    let threads = |at| list(memory, memory.peek(at, runtime.layout.interpreter_threads), runtime.layout.thread_next);
+    interpreters.into_iter().flat_map(threads).take(MOST_THREADS)
 }
 
 impl<M: Memory> Walk<'_, M> {
@@ -170,7 +193,7 @@ impl<M: Memory> Walk<'_, M> {
         }
         // Before its first instruction a frame's position is negative, which no stretch but an endless last one holds.
         let line = code.lines.at(offset).filter(|_| offset as i32 >= 0).unwrap_or(code.function.first_line);
-        Some(Frame { function: code.function.clone(), line })
+        Some(Frame { addresses: (frame, address), function: code.function.clone(), line })
     }
 
     fn own_bytecode(&self, frame: u64, code: u64) -> Option<u64> {

@@ -33,6 +33,7 @@ pub enum LineTable {
 
 #[derive(Clone, Debug)]
 pub struct Layout {
+    pub minor: u8,
     pub free_threaded: bool,
     pub runtime_finalizing: u64,
     pub runtime_interpreters: u64,
@@ -72,6 +73,7 @@ pub struct Layout {
 }
 
 const V8: Layout = Layout {
+    minor: 8,
     free_threaded: false,
     runtime_finalizing: 16,
     runtime_interpreters: 32,
@@ -155,14 +157,71 @@ struct DebugOffsets {
 pub const OLDEST: u8 = 8;
 pub const NEWEST: u8 = 15;
 
+/// What is inside objects, in bytes from the end of the header that all of them start with.
+pub mod body {
+    /// The length of a list, tuple or anything else of varying size.
+    pub const SIZE: u64 = 0;
+    pub const LIST_ITEMS: u64 = 8;
+    pub const LIST_CAPACITY: u64 = 16;
+    pub const DICT_KEYS: u64 = 16;
+    pub const DICT_VALUES: u64 = 24;
+    pub const SET_MASK: u64 = 16;
+    pub const SET_TABLE: u64 = 24;
+    pub const BYTEARRAY_CAPACITY: u64 = 8;
+    pub const BYTEARRAY_DATA: u64 = 16;
+    pub const MODULE_DICT: u64 = 0;
+    pub const WEAKREF_CALLBACK: u64 = 8;
+    /// From 3.11, a frame object's pointer to its data.
+    pub const FRAME_DATA: u64 = 8;
+    pub const DEQUE_FIRST_BLOCK: u64 = 8;
+    pub const DEQUE_FIRST_INDEX: u64 = 24;
+    pub const TYPE_NAME: u64 = 8;
+    pub const TYPE_BASIC_SIZE: u64 = 16;
+    pub const TYPE_ITEM_SIZE: u64 = 24;
+    pub const TYPE_FLAGS: u64 = 152;
+    pub const TYPE_MEMBERS: u64 = 224;
+    pub const TYPE_BASE: u64 = 240;
+    pub const TYPE_DICT: u64 = 248;
+    pub const TYPE_DICT_OFFSET: u64 = 272;
+}
+
 impl Layout {
+    /// The size of the header that every object starts with.
+    pub fn header(&self) -> u64 {
+        self.object_type + 8
+    }
+
+    pub fn tuple_items(&self) -> u64 {
+        self.header() + if self.minor >= 14 { 16 } else { 8 }
+    }
+
+    /// Where a class keeps the names of its instances' attributes.
+    pub fn class_keys(&self) -> u64 {
+        self.header() + [856, 848, 856, 856, 864, 864, 864, 872][usize::from(self.minor - OLDEST)]
+    }
+
+    pub fn frame_locals(&self) -> u64 {
+        [360, 360, 352, 72, 72, 72, 80, 80][usize::from(self.minor - OLDEST)]
+    }
+
+    /// The tuples that name a frame's locals, in their order.
+    pub fn code_local_names(&self) -> Vec<u64> {
+        if self.minor >= 11 { vec![self.header() + 80] } else { vec![72, 88, 80] }
+    }
+
+    pub fn code_stack_size(&self) -> u64 {
+        self.header() + [16, 16, 16, 52, 48, 48, 48, 48][usize::from(self.minor - OLDEST)]
+    }
+
+    /// The size of pymalloc's pools and of its arenas.
+    pub fn pool_and_arena(&self) -> (u64, u64) {
+        if self.minor >= 10 { (16 << 10, 1 << 20) } else { (4 << 10, 256 << 10) }
+    }
+
     /// `runtime` is the address of `_PyRuntime`. `None` for a version or a table that we do not know.
     pub fn of(minor: u8, memory: &impl Memory, runtime: u64) -> Option<Self> {
         let table = match minor {
-            8 | 9 => return Some(V8),
-            10 => return Some(V10),
-            11 => return Some(V11),
-            12 => return Some(V12),
+            8..=12 => return Some(Self { minor, ..[V8, V8, V10, V11, V12][usize::from(minor) - 8].clone() }),
             13 => DebugOffsets {
                 thread: 152,
                 thread_id: 192,
@@ -206,6 +265,7 @@ impl Layout {
         let (free_threaded, runtime_part, interpreter) = (field(16, 0)? != 0, 24, 48);
         let has_copies = free_threaded && minor >= 14;
         Ok(Self {
+            minor,
             free_threaded,
             runtime_finalizing: field(runtime_part, 1)?,
             runtime_interpreters: field(runtime_part, 2)?,

@@ -3,7 +3,7 @@
 mod allocator_tables;
 mod code;
 mod frames;
-mod layout;
+pub mod layout;
 mod lines;
 mod qualname;
 mod runtime;
@@ -11,8 +11,8 @@ mod weave;
 mod x86_64;
 
 pub use allocator_tables::AllocatorTables;
-pub use code::Function;
-pub use frames::{Activation, Frame, FrameReader};
+pub use code::{Function, read_string};
+pub use frames::{Activation, Frame, FrameReader, interpreters};
 pub use qualname::Scopes;
 pub use runtime::Runtime;
 pub use weave::{Woven, weave};

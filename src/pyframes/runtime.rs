@@ -2,8 +2,8 @@
 
 use super::layout::{self, Layout, Nesting};
 use super::x86_64;
+use crate::target::Memory;
 use crate::target::modules::{Module, Modules};
-use crate::target::{Memory, Process};
 use crate::unwind::Tables;
 use std::sync::Arc;
 
@@ -11,9 +11,9 @@ pub struct Runtime {
     pub module: Arc<Module>,
     /// Such as `3.12.3`.
     pub version: String,
-    pub(super) address: u64,
-    pub(super) layout: Layout,
-    pub(super) code_type: u64,
+    pub address: u64,
+    pub layout: Layout,
+    pub code_type: u64,
     /// Up to 3.10: where the evaluation function and its split-off parts start.
     pub(super) evaluators: Vec<u64>,
 }
@@ -21,7 +21,7 @@ pub struct Runtime {
 impl Runtime {
     /// The error tells the user why a Python that is there cannot be read.
     pub fn find(modules: &Modules) -> Result<Option<Self>, String> {
-        let process = &modules.target.process;
+        let process = &modules.subject;
         let symbol = modules.symbol_finder();
         let interpreters = modules.iter().filter(|module| symbol(module, "Py_GetVersion").is_some());
         let mut found: Vec<_> = interpreters.map(|module| Self::read(modules, module)).collect();
@@ -31,7 +31,7 @@ impl Runtime {
     }
 
     fn read(modules: &Modules, module: &Arc<Module>) -> Result<Self, String> {
-        let process = &modules.target.process;
+        let process = &modules.subject;
         let version = read_version(process, module).unwrap_or_else(|| "of an unknown version".into());
         let minor = version.strip_prefix("3.").and_then(|rest| rest.split('.').next()?.parse().ok());
         // An executable that refers to a library's variable has the only copy that is used.
@@ -73,14 +73,13 @@ impl Runtime {
         let executable = modules.executable()?;
         let imports = executable.image()?.elf.exported();
         let is_linked = imports.symbols.iter().any(|symbol| imports.name(symbol).starts_with(b"Py_"));
-        let is_usable =
-            (executable.id == self.module.id || is_linked) && !self.is_tearing_down(&modules.target.process);
+        let is_usable = (executable.id == self.module.id || is_linked) && !self.is_tearing_down(&modules.subject);
         is_usable.then_some(self.address + self.layout.runtime_finalizing)
     }
 }
 
 /// Takes the text that `Py_GetVersion` itself would print.
-fn read_version(process: &Process, module: &Module) -> Option<String> {
+fn read_version(process: &impl Memory, module: &Module) -> Option<String> {
     let from_number = || {
         let [_, micro, minor, major] = process.read_array(module.symbol("Py_Version")?.address).ok()?;
         Some(format!("{major}.{minor}.{micro}"))
@@ -96,7 +95,7 @@ fn read_version(process: &Process, module: &Module) -> Option<String> {
     from_number().or_else(from_text)
 }
 
-fn find_evaluators(process: &Process, module: &Module) -> Option<Vec<u64>> {
+fn find_evaluators(process: &impl Memory, module: &Module) -> Option<Vec<u64>> {
     let (function, image) = (module.symbol("_PyEval_EvalFrameDefault")?, module.image()?);
     let tables = Tables::of(&image.elf)?;
     let start_of = |address: u64| {

@@ -62,6 +62,10 @@ impl Writer {
         Ok(())
     }
 
+    pub fn recording(&self) -> &Recording {
+        &self.recording
+    }
+
     pub fn into_recording(self) -> Recording {
         self.recording
     }

@@ -82,6 +82,28 @@ impl Merge for Epoch {
     }
 }
 
+/// How a process's memory divides, at the end of a stretch of time.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Split {
+    /// Resident pages of mapped files.
+    pub files: u64,
+    /// Shared memory that it has mapped, holds open or has written.
+    pub shared_memory: u64,
+    /// Pages that it shared through `fork` and has copied since the recording began.
+    pub copied: u64,
+    /// Its own pages, and its share of those that others map too.
+    pub share: u64,
+}
+
+impl Merge for Split {
+    const FINEST_MS: u64 = 250;
+    const MOST_BUCKETS: u64 = 128;
+
+    fn merge(&mut self, later: Self) {
+        *self = later;
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,13 +1,18 @@
 //! What a capture knows, and its file. Every report is made from this alone.
 
+mod account;
 mod file;
 mod history;
+mod merge;
 mod model;
+mod moments;
 mod paths;
 mod series;
 
+pub use account::*;
 pub use file::{FILE_NAME, Writer, read};
 pub use history::*;
 pub use model::*;
+pub use moments::*;
 pub use paths::{is_installed, library_path};
 pub use series::Series;

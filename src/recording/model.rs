@@ -2,9 +2,9 @@
 //! without a new format version and a migration.
 
 use super::series::Series;
-use super::{Epoch, Interval};
+use super::{Account, Epoch, Event, Interval, Limit, Split, ThreadStack};
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
 pub type FrameId = u32;
 pub type NodeId = u32;
@@ -20,13 +20,17 @@ pub enum FrameKind {
     Missing,
     /// These end a stack whose bytes are estimated from page faults: in memory that was mapped before the recording,
     FirstTouch,
-    /// or since.
+    /// or since,
     PageFault,
+    /// or that was shared with another process until then.
+    CopyOnWrite,
+    /// Ends a stack that mapped or touched a file or shared memory.
+    Mapped,
 }
 
 impl FrameKind {
     pub fn ends_a_stack(self) -> bool {
-        matches!(self, Self::Allocator | Self::FirstTouch | Self::PageFault)
+        !matches!(self, Self::Python | Self::Native | Self::Missing)
     }
 }
 
@@ -46,6 +50,16 @@ pub struct Frame {
 }
 
 impl Frame {
+    /// With the whole signature and path.
+    pub fn full_name(&self) -> String {
+        let inlined = if self.inlined { " [inlined]" } else { "" };
+        match (&self.file, self.line, &self.module) {
+            (Some(file), Some(line), _) => format!("{} ({file}:{line}){inlined}", self.name),
+            (_, _, Some(module)) => format!("{} ({module}){inlined}", self.name),
+            _ => self.name.clone(),
+        }
+    }
+
     pub fn named(kind: FrameKind, name: impl Into<String>) -> Self {
         let name = name.into();
         Self { kind, name, file: None, line: None, module: None, inlined: false, source: None, source_is_newer: false }
@@ -110,6 +124,12 @@ pub struct Identity {
     pub python: Option<(String, String)>,
     /// When the recording of this process began, in milliseconds since 1970.
     pub began_unix_ms: u64,
+    /// How long it had run by then. 0 if it is recorded from its first instruction.
+    pub missed_ms: u64,
+    pub parent: i32,
+    pub host: String,
+    /// In a distributed job.
+    pub rank: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -125,6 +145,10 @@ pub enum Ending {
     TakenOver,
     /// It installed a seccomp filter.
     Sandboxed,
+    /// Nothing was recorded; it was only read.
+    Inspected,
+    /// The same, from a core dump, which cannot tell what was resident.
+    Dumped,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -158,6 +182,16 @@ pub struct Process {
     pub gaps: Vec<(u64, u64)>,
     /// `None` while recording, and after memattach itself was killed.
     pub ending: Option<Ending>,
+    /// The last one taken.
+    pub account: Option<Account>,
+    /// When each thread's stack was last taken, and those stacks.
+    pub standing: Option<(u64, Vec<ThreadStack>)>,
+    pub splits: Series<Split>,
+    /// The last intervals, at their first width.
+    pub tail: VecDeque<(u64, Interval)>,
+    /// The tightest, as last read.
+    pub limit: Option<Limit>,
+    pub events: Vec<(u64, Event)>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -166,6 +200,8 @@ pub struct Recording {
     pub nodes: Vec<Node>,
     pub processes: Vec<Process>,
     pub warnings: Vec<String>,
+    /// How many processes were too small, or too many, to be kept.
+    pub omitted: u64,
     /// By file and number, the lines around those of the user's own frames.
     pub sources: BTreeMap<String, BTreeMap<u32, String>>,
 }
@@ -179,6 +215,7 @@ pub enum Record {
     /// For the process with this index, which may be the next unused one.
     Process(u32, Update),
     Source(String, BTreeMap<u32, String>),
+    Omitted(u64),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -195,6 +232,14 @@ pub enum Update {
     Stop(u64),
     Gap(u64, u64),
     Ending(Ending),
+    Account(Box<Account>),
+    Standing(u64, Vec<ThreadStack>),
+    Split(u64, Split),
+    Tail(Vec<(u64, Interval)>),
+    Limit(Limit),
+    Event(u64, Event),
+    /// Empties the process, to make room for another.
+    Forget,
 }
 
 /// The record refers to something that no earlier one has defined, or holds an impossible number.
@@ -203,6 +248,9 @@ pub struct Inconsistent;
 
 /// 35 years. Arithmetic on times below this cannot overflow.
 const MOST_MS: u64 = 1 << 40;
+/// About ten seconds.
+const TAIL_INTERVALS: usize = 500;
+const MOST_EVENTS: usize = 100;
 const DEEPEST_NODE: u32 = 1 << 16;
 
 fn require(holds: bool) -> Result<(), Inconsistent> {
@@ -223,6 +271,7 @@ impl Recording {
             }
             Record::Warning(warning) if self.warnings.contains(&warning) => {}
             Record::Warning(warning) => self.warnings.push(warning),
+            Record::Omitted(count) => self.omitted = self.omitted.saturating_add(count),
             Record::Source(file, lines) => self.sources.entry(file).or_default().extend(lines),
             Record::Process(index, update) => {
                 if index as usize == self.processes.len() {
@@ -236,7 +285,8 @@ impl Recording {
 
     /// The fewest records that make this recording.
     pub fn to_records(&self) -> Vec<Record> {
-        let mut records = vec![Record::Frames(self.frames.clone()), Record::Nodes(self.nodes.clone())];
+        let mut records =
+            vec![Record::Frames(self.frames.clone()), Record::Nodes(self.nodes.clone()), Record::Omitted(self.omitted)];
         records.extend(self.warnings.iter().cloned().map(Record::Warning));
         records.extend(self.sources.clone().into_iter().map(|(file, lines)| Record::Source(file, lines)));
         for (process, index) in self.processes.iter().zip(0..) {
@@ -269,6 +319,11 @@ impl Identity {
 }
 
 impl Process {
+    /// False for what was only read at one moment.
+    pub fn was_recorded(&self) -> bool {
+        !matches!(self.ending, Some(Ending::Inspected | Ending::Dumped))
+    }
+
     pub fn rss_peak(&self) -> u64 {
         let highs = self.timeline.buckets().iter().map(|(_, interval)| interval.rss.high);
         highs.fold(self.progress.rss_start.max(self.progress.rss_end), u64::max)
@@ -301,6 +356,8 @@ impl Process {
             Update::Interval(time, interval) => {
                 require(time < MOST_MS)?;
                 self.timeline.push(time, interval);
+                self.tail.push_back((time, interval));
+                self.tail.drain(..self.tail.len().saturating_sub(TAIL_INTERVALS));
             }
             Update::Epoch(time, epoch) => {
                 require(time < MOST_MS && epoch.changes.keys().all(exists))?;
@@ -315,7 +372,27 @@ impl Process {
                 require(from <= to && to < MOST_MS)?;
                 self.gaps.push((from, to));
             }
+            Update::Standing(time, threads) => self.standing = Some((time, threads)),
+            Update::Split(time, split) => {
+                require(time < MOST_MS)?;
+                self.splits.push(time, split);
+            }
+            Update::Tail(tail) => {
+                require(tail.len() <= TAIL_INTERVALS && tail.iter().all(|&(time, _)| time < MOST_MS))?;
+                self.tail = tail.into();
+            }
+            Update::Limit(limit) => self.limit = Some(limit),
+            Update::Event(time, event) => {
+                require(time < MOST_MS && !matches!(&event, Event::Failure { stack, .. } if !exists(stack)))?;
+                self.events.push((time, event));
+                self.events.drain(..self.events.len().saturating_sub(MOST_EVENTS));
+            }
+            Update::Forget => *self = Self::default(),
             Update::Ending(ending) => self.ending = Some(ending),
+            Update::Account(account) => {
+                require(account.is_consistent(self.stacks.len()) && account.time_ms < MOST_MS)?;
+                self.account = Some(*account);
+            }
         }
         Ok(())
     }
@@ -334,6 +411,12 @@ impl Process {
         updates.extend(self.stops_ns.iter().copied().map(Update::Stop));
         updates.extend(self.gaps.iter().map(|&(from, to)| Update::Gap(from, to)));
         updates.extend(self.ending.map(Update::Ending));
+        updates.push(Update::Tail(self.tail.clone().into()));
+        updates.extend(self.splits.buckets().iter().map(|&(time, split)| Update::Split(time, split)));
+        updates.extend(self.standing.clone().map(|(time, threads)| Update::Standing(time, threads)));
+        updates.extend(self.limit.clone().map(Update::Limit));
+        updates.extend(self.events.iter().cloned().map(|(time, event)| Update::Event(time, event)));
+        updates.extend(self.account.clone().map(|account| Update::Account(Box::new(account))));
         updates
     }
 }

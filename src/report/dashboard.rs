@@ -2,7 +2,7 @@
 
 use super::flame_layout::wrap;
 use super::printable;
-use super::text::{overview, source};
+use super::text::{overviews, source};
 use crate::analysis::units::{bytes, time};
 use crate::analysis::{Amount, Analysis, Clock, Rates, Role, Selection};
 use ratatui::Frame;
@@ -47,7 +47,7 @@ pub struct Dashboard {
 impl Dashboard {
     pub fn update(&mut self, analysis: &Analysis) {
         let (recording, clock) = (analysis.recording, Clock::of(analysis.recording));
-        self.heading = recording.processes.first().map_or(String::new(), overview);
+        self.heading = overviews(analysis).join(" ");
         let intervals = clock.levels(&recording.processes).into_iter().zip(0..);
         self.rss = intervals.map(|(it, index)| ((index * clock.interval_ms) as f64, it.rss.high as f64)).collect();
         self.entries.clear();

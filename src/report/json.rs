@@ -1,35 +1,48 @@
 //! `summary.json`. Its keys are a released interface: add, never rename.
 
-use crate::analysis::{Amount, Analysis, Finding, Selection, Site};
-use crate::recording::{Ending, Process};
+use super::text::signal_name;
+use crate::analysis::{Amount, Analysis, Finding, Selection, Site, part_names, role_names};
+use crate::recording::{Account, Ending, Event, Frame, FrameKind, Holder, HolderId, Origin, Process, Tally};
 use serde_json::{Value, json};
 
 /// For each view.
 const MOST_SITES: usize = 20;
+const MOST_HOLDERS: usize = 100;
 
 pub fn render(analysis: &Analysis) -> String {
     let quality = &analysis.quality;
     let seconds = |nanoseconds: u64| nanoseconds as f64 / 1e9;
-    let processes = analysis.recording.processes.iter().enumerate();
-    let summary = json!({
+    let processes = &analysis.recording.processes;
+    let sampling = json!({
+        "samples": quality.samples,
+        "lost": quality.lost,
+        "overhead": quality.overhead,
+        "whole_stacks": quality.whole_stacks,
+        "longest_pause_seconds": seconds(quality.longest_pause_ns),
+        "p999_pause_seconds": seconds(quality.usual_pause_ns),
+    });
+    text(json!({
         "schema": 1,
         "verdict": analysis.verdict(),
-        "processes": processes.map(|(index, process)| describe(analysis, index, process)).collect::<Value>(),
+        "total": analysis.footprint(),
+        "odd_rank": analysis.odd_rank().map(|(index, message)| json!({"rank": processes[index].identity.rank, "message": message})),
+        "processes": processes.iter().enumerate().map(|(index, process)| describe(analysis, index, process)).collect::<Value>(),
         "findings": analysis.findings.iter().map(|found| finding(analysis, found)).collect::<Value>(),
-        "sampling": {
-            "samples": quality.samples,
-            "lost": quality.lost,
-            "overhead": quality.overhead,
-            "whole_stacks": quality.whole_stacks,
-            "longest_pause_seconds": seconds(quality.longest_pause_ns),
-            "p999_pause_seconds": seconds(quality.usual_pause_ns),
-        },
+        "sampling": processes.iter().any(Process::was_recorded).then_some(sampling),
         "warnings": analysis.warnings,
-    });
+    }))
+}
+
+pub fn text(value: Value) -> String {
     // JSON leaves these characters as they are, and the text may end up in a terminal.
-    let steers = |c: char| c.is_control() && c != '\n';
-    let escaped = |c: char| if steers(c) { format!("\\u{:04x}", c as u32) } else { c.to_string() };
-    format!("{:#}\n", without_nulls(summary)).chars().map(escaped).collect()
+    let mut text = String::new();
+    for character in format!("{:#}\n", without_nulls(value)).chars() {
+        match character.is_control() && character != '\n' {
+            true => text += &format!("\\u{:04x}", character as u32),
+            false => text.push(character),
+        }
+    }
+    text
 }
 
 /// A key is absent when its part was not captured.
@@ -43,65 +56,167 @@ fn without_nulls(value: Value) -> Value {
     }
 }
 
-fn describe(analysis: &Analysis, index: usize, process: &Process) -> Value {
-    let view = |selection: Selection| {
-        let total: Amount = selection.stacks(process).map(|(_, amount)| amount).sum();
-        let ranked = analysis.ranked_sites(&selection).into_iter().filter(|(site, _)| site.process == index);
-        let entry = |(own, amount): (&Site, Amount)| {
-            json!({
-                "site": site(analysis, own),
-                "calls": own.calls(analysis, &selection),
-                "bytes": amount.bytes as u64,
-                "error": amount.error() as u64,
-                "blocks": own.blocks(analysis.recording, &selection),
-            })
-        };
-        json!({
-            "bytes": total.bytes as u64,
-            "error": total.error() as u64,
-            "unweighed": selection.is_resident().then(|| selection.unweighed(process) as u64),
-            "sites": ranked.take(MOST_SITES).map(entry).collect::<Value>(),
-        })
-    };
-    let identity = &process.identity;
-    json!({
-            "pid": identity.pid,
-            "command": identity.command,
-            "python": identity.python.as_ref().map(|(version, _)| version),
-            "seconds": process.progress.elapsed_ms as f64 / 1000.0,
-            "ended": process.ending.map(|ending| match ending {
-                Ending::TimeUp => "duration",
-                Ending::Interrupted => "interrupt",
-                Ending::Exiting => "exit",
-                Ending::Vanished => "death",
-                Ending::Replaced => "exec",
-                Ending::TakenOver => "takeover",
-    Ending::Sandboxed => "seccomp",
-            }),
-            "rss": {"start": process.progress.rss_start, "peak": process.rss_peak(), "end": process.progress.rss_end},
-            "live": view(Selection::LIVE),
-            "peak": view(Selection::PEAK),
-            "allocated": view(Selection::ALLOCATED),
-        })
+fn joined(mut first: Value, second: Option<Value>) -> Value {
+    if let (Value::Object(first), Some(Value::Object(second))) = (&mut first, second) {
+        first.extend(second);
+    }
+    first
 }
 
-fn site(analysis: &Analysis, site: &Site) -> Value {
-    let frame = &analysis.recording.frames[site.frame as usize];
+fn view(analysis: &Analysis, index: usize, selection: Selection) -> Value {
+    let process = &analysis.recording.processes[index];
+    let total: Amount = selection.stacks(process).map(|(_, amount)| amount).sum();
+    let entry = |(own, amount): (&Site, Amount)| {
+        json!({
+            "site": site(analysis, own),
+            "calls": own.calls(analysis, &selection),
+            "bytes": amount.bytes as u64,
+            "error": amount.error() as u64,
+            "blocks": own.blocks(analysis.recording, &selection),
+        })
+    };
+    json!({
+        "bytes": total.bytes as u64,
+        "error": total.error() as u64,
+        "unweighed": selection.is_resident().then(|| selection.unweighed(process) as u64),
+        "sites": analysis.ranked_among(&selection, |site| site.process == index).into_iter().take(MOST_SITES).map(entry).collect::<Value>(),
+    })
+}
+
+fn describe(analysis: &Analysis, index: usize, process: &Process) -> Value {
+    let identity = &process.identity;
+    let events = || process.events.iter().map(|(time_ms, event)| (*time_ms as f64 / 1000.0, event));
+    let triggers = events().filter_map(|(seconds, event)| match event {
+        Event::Trigger(reason) => Some(json!({"seconds": seconds, "reason": reason})),
+        _ => None,
+    });
+    let threads = process.standing.as_ref().map(|(_, threads)| {
+        let frames = |frames: &[Frame]| {
+            frames
+                .iter()
+                .map(|it| joined(frame(it), Some(json!({"python": it.kind == FrameKind::Python}))))
+                .collect::<Value>()
+        };
+        threads
+            .iter()
+            .map(|it| json!({"tid": (it.tid != 0).then_some(it.tid), "name": it.name, "frames": frames(&it.frames)}))
+            .collect::<Value>()
+    });
+    let own = json!({
+        "pid": identity.pid,
+        "parent": (identity.parent != 0).then_some(identity.parent),
+        "host": (!identity.host.is_empty()).then_some(&identity.host),
+        "rank": identity.rank,
+        "role": analysis.role(process),
+        "command": identity.command,
+        "python": identity.python.as_ref().map(|(version, _)| version),
+        "ended": process.ending.map(|ending| match ending {
+            Ending::TimeUp => "duration",
+            Ending::Interrupted => "interrupt",
+            Ending::Exiting => "exit",
+            Ending::Vanished => "death",
+            Ending::Replaced => "exec",
+            Ending::TakenOver => "takeover",
+            Ending::Sandboxed => "seccomp",
+            Ending::Inspected => "inspection",
+            Ending::Dumped => "core",
+        }),
+        "signal": events().find_map(|(_, event)| if let Event::Signal(signal) = event { Some(signal_name(*signal)) } else { None }),
+        "limit": process.limit.as_ref().map(|limit| json!({"name": limit.name, "bytes": limit.bytes, "used": limit.used})),
+        "triggers": Some(triggers.collect::<Vec<_>>()).filter(|all| !all.is_empty()),
+        "rss": {"start": process.progress.rss_start, "peak": process.rss_peak().max(process.rss_end()), "end": process.rss_end()},
+        "pss": process.share(),
+    });
+    let recorded = process.was_recorded().then(|| {
+        json!({
+            "seconds": process.progress.elapsed_ms as f64 / 1000.0,
+            "whole_life": identity.missed_ms == 0,
+            "live": view(analysis, index, Selection::LIVE),
+            "peak": view(analysis, index, Selection::PEAK),
+            "allocated": view(analysis, index, Selection::ALLOCATED),
+        })
+    });
+    let known = joined(joined(own, recorded), process.account.as_ref().map(|it| account(process, it)));
+    joined(known, Some(json!({ "threads": threads })))
+}
+
+fn tallies<'a>(key: &str, tallies: impl IntoIterator<Item = (&'a str, Tally)>) -> Value {
+    tallies.into_iter().map(|(name, tally)| json!({key: name, "count": tally.count, "bytes": tally.bytes})).collect()
+}
+
+fn account(process: &Process, account: &Account) -> Value {
+    let mut holders: Vec<(HolderId, &Holder)> =
+        (0..).zip(&account.holders).filter(|(_, holder)| holder.bytes > 0).collect();
+    holders.sort_by_key(|(_, holder)| std::cmp::Reverse(holder.bytes));
+    let holder = |(id, holder): (HolderId, &Holder)| {
+        json!({
+            "path": account.path(id),
+            "type": (!holder.type_name.is_empty()).then_some(&holder.type_name),
+            "bytes": holder.bytes,
+            "exclusive": holder.exclusive,
+            "pinned_by_views": (holder.pinned > 0).then_some(holder.pinned),
+            "contents": tallies("type", holder.contents.iter().map(|(name, tally)| (name.as_str(), *tally))),
+        })
+    };
+    let objects = account.objects.as_ref().map(|objects| {
+        let garbage = account.holders.iter().find(|holder| holder.origin == Origin::Garbage).map(|holder| holder.bytes);
+        let tensors = account.tensors.iter().map(|it| {
+            json!({"name": it.name, "device": it.device, "shape": it.shape, "dtype": it.dtype, "bytes": it.bytes, "role": role_names(it.role).0})
+        });
+        let totals = account.tensor_totals.iter().map(|((device, role), tally)| {
+            json!({"device": device, "role": role_names(*role).0, "count": tally.count, "bytes": tally.bytes})
+        });
+        json!({
+            "objects": tallies("type", objects.by_type.iter().map(|(name, tally)| (name.as_str(), *tally))),
+            "object_totals": {
+                "tracked": objects.tracked, "blocks": objects.blocks, "torn": objects.torn,
+                "live_bytes": objects.live_bytes, "named_bytes": objects.named_bytes, "garbage_bytes": garbage,
+            },
+            "holders": holders.into_iter().take(MOST_HOLDERS).map(holder).collect::<Value>(),
+            "tensors": tensors.collect::<Value>(),
+            "tensor_totals": totals.collect::<Value>(),
+            "tensor_modules": tallies("module", account.tensors_by_module()),
+        })
+    });
+    let regions = account
+        .regions
+        .iter()
+        .map(|(part, name, bytes)| json!({"part": part_names(*part).0, "name": name, "bytes": bytes}));
+    let own = json!({
+        "account": account.parts.iter().map(|(part, bytes)| (part_names(*part).0, *bytes)).collect::<Value>(),
+        "account_seconds": process.closing_account().is_none().then_some(account.time_ms as f64 / 1000.0),
+        "swap": (process.ending != Some(Ending::Dumped)).then_some(account.swap),
+        "regions": regions.collect::<Value>(),
+        "malloc": account.heap.as_ref().map(|heap| json!({
+            "arenas": heap.arenas, "live": heap.live, "cached": heap.cached, "free": heap.free, "mapped": heap.mapped.bytes,
+            "mapped_blocks": heap.mapped.count, "trimmable": heap.trimmable, "torn": heap.torn,
+        })),
+    });
+    joined(own, objects)
+}
+
+fn frame(frame: &Frame) -> Value {
     json!({"file": frame.file, "line": frame.line, "function": frame.name, "module": frame.module, "source": frame.source})
 }
 
+fn site(analysis: &Analysis, site: &Site) -> Value {
+    frame(&analysis.recording.frames[site.frame as usize])
+}
+
 fn finding(analysis: &Analysis, finding: &Finding) -> Value {
-    let own = &analysis.sites[finding.site];
+    let own = finding.site.map(|site| &analysis.sites[site]);
     json!({
         "kind": finding.kind.name(),
         "severity": finding.severity.name(),
-        "pid": analysis.recording.processes[own.process].identity.pid,
+        "pid": analysis.recording.processes[finding.process].identity.pid,
         "bytes": finding.amount.bytes as u64,
         "error": finding.amount.error() as u64,
-        "site": site(analysis, own),
+        "site": own.map(|own| site(analysis, own)),
+        "holder": finding.holder_path(analysis),
         "from_page_faults": finding.is_from_faults.then_some(true),
-        "calls": own.calls(analysis, &finding.kind.evidence()),
+        "calls": own.map(|own| own.calls(analysis, &finding.selection)),
         "message": finding.message,
         "advice": finding.advice,
+        "evidence": (!finding.facts.is_empty()).then_some(&finding.facts),
     })
 }

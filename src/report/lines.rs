@@ -45,7 +45,8 @@ pub fn render(analysis: &Analysis, options: &Options) -> String {
             write_row(&mut screen, analysis, &columns, row);
         }
     }
-    let small: Vec<usize> = (0..analysis.sites.len()).filter(|&site| !is_large(site)).collect();
+    let small: Vec<usize> =
+        (0..analysis.sites.len()).filter(|&site| !is_large(site) && amount(site, &columns[2]) > 0.0).collect();
     if !small.is_empty() {
         screen.skip_line();
         let text = format!("(all smaller lines: {})", small.len());

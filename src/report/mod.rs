@@ -1,5 +1,6 @@
 //! One renderer for each format.
 
+mod account;
 pub mod dashboard;
 mod escape;
 mod flame_layout;
@@ -48,6 +49,7 @@ impl Default for Options {
 }
 
 pub fn render(analysis: &Analysis, format: Format, options: &Options) -> String {
+    let options = &Options { selection: analysis.shown(&options.selection), ..*options };
     match format {
         Format::Text => text::render(analysis, options),
         Format::Html => page::render(analysis, &options.selection),

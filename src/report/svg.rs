@@ -4,9 +4,8 @@ use super::escape::markup;
 use super::flame_layout::{
     self, CHARACTER_WIDTH, Content, LINE_HEIGHT, PADDING, Placed, columns_of, is_one_line, wrap,
 };
-use super::folded::full_name;
-use super::text::overview;
-use crate::analysis::{Analysis, Label, Role, Selection, Shown, Tree};
+use super::text::overviews;
+use crate::analysis::{Analysis, Label, Role, Selection, Tree, View};
 
 const WIDTH: f64 = 1400.0;
 const MARGIN: f64 = 16.0;
@@ -14,6 +13,9 @@ const KEY_COLUMNS: usize = 2;
 
 pub const HOW_TO_READ: &str = "Each box is a function call. Its width is the memory allocated inside it, the boxes below it are \
                                the calls that it made, and neighbours are sorted largest first, not by time.";
+
+pub const HOW_TO_READ_HOLDERS: &str = "Read down a column for a path such as app.CACHE['users']. A box's width is the memory that it keeps \
+    alive, the lowest box says what that is made of, and neighbours are sorted largest first.";
 
 /// Light tints of the Okabe–Ito colours, which colour-blind readers can tell apart and black text is legible on.
 pub fn colour(role: Role) -> &'static str {
@@ -35,10 +37,11 @@ pub fn render(analysis: &Analysis, selection: &Selection) -> String {
     let tree = analysis.tree(selection);
     let layout = flame_layout::place(analysis, &tree, WIDTH);
     let mut canvas = Canvas { body: String::new(), y: MARGIN };
-    canvas.paragraph(&format!("{}: {}", selection.title(), tree.0[0].amount), "heading");
-    analysis.recording.processes.iter().for_each(|process| canvas.paragraph(&overview(process), "about"));
-    canvas.paragraph(HOW_TO_READ, "about");
-    canvas.legend();
+    canvas.paragraph(&format!("{}: {}", analysis.title(selection), tree.0[0].amount), "heading");
+    overviews(analysis).iter().for_each(|line| canvas.paragraph(line, "about"));
+    let shows_holders = selection.view == View::Holders;
+    canvas.paragraph(if shows_holders { HOW_TO_READ_HOLDERS } else { HOW_TO_READ }, "about");
+    canvas.legend(shows_holders);
     if layout.boxes.is_empty() {
         canvas.paragraph(&format!("There is nothing to draw. {}", analysis.why_empty()), "about");
     }
@@ -77,23 +80,20 @@ impl Canvas {
         }
     }
 
-    fn legend(&mut self) {
+    fn legend(&mut self, shows_holders: bool) {
         let mut x = MARGIN;
         self.y += PADDING;
         for role in Role::ALL {
             self.rectangle(x, self.y, LINE_HEIGHT, LINE_HEIGHT, role);
-            self.text(x + 20.0, self.y, "about", role.description());
-            x += 44.0 + role.description().len() as f64 * CHARACTER_WIDTH;
+            self.text(x + 20.0, self.y, "about", role.description(shows_holders));
+            x += 44.0 + role.description(shows_holders).len() as f64 * CHARACTER_WIDTH;
         }
         self.y += LINE_HEIGHT + MARGIN;
     }
 
     fn frame(&mut self, analysis: &Analysis, tree: &Tree, placed: &Placed) {
         let branch = &tree.0[placed.branch];
-        let name = match branch.shown {
-            Some(Shown::Frame(frame)) => full_name(&analysis.recording.frames[frame as usize]),
-            _ => placed.label.text(),
-        };
+        let name = branch.shown.map_or_else(|| placed.label.text(), |shown| analysis.full_name(shown));
         let (x, y) = (MARGIN + placed.x, self.y + placed.y);
         self.body += &format!("<g class=\"frame\"><title>{}: {}</title>", branch.amount, markup(&name));
         self.rectangle(x, y, placed.width, placed.height, placed.label.role);

@@ -67,6 +67,12 @@ impl Elf {
         self.loaded().filter(|segment| segment.p_flags(Le).contains(elf::PF_X))
     }
 
+    /// The variables: initialised or not, and those that only the loader writes.
+    pub fn data_ranges(&self) -> impl Iterator<Item = Range<u64>> {
+        let writable = self.loaded().filter(|segment| segment.p_flags(Le).contains(elf::PF_W));
+        writable.map(|segment| segment.p_vaddr(Le)..segment.p_vaddr(Le).saturating_add(segment.p_memsz(Le)))
+    }
+
     /// The linked address of the executable page that starts at this file offset.
     pub fn code_address(&self, offset: u64) -> Option<u64> {
         self.code_segments().find_map(|segment| {

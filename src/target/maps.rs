@@ -8,6 +8,7 @@ use std::path::PathBuf;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mapping {
     pub range: Range<u64>,
+    pub writable: bool,
     pub executable: bool,
     pub shared: bool,
     pub offset: u64,
@@ -21,6 +22,22 @@ impl Mapping {
     pub fn is_named(&self, name: &str) -> bool {
         self.path.as_os_str() == name
     }
+
+    /// Private memory with no file behind it.
+    pub fn is_anonymous(&self) -> bool {
+        self.inode == 0 && !self.shared
+    }
+
+    /// Memory that has a name or can be shared, but no disk behind it.
+    pub fn is_shared_memory(&self) -> bool {
+        let starts = |prefix: &str| self.path.as_os_str().as_bytes().starts_with(prefix.as_bytes());
+        ["/dev/shm/", "/dev/zero", "/memfd:", "/SYSV", "[anon_shmem:"].into_iter().any(starts)
+    }
+
+    /// Reading these could reach hardware.
+    pub fn is_device(&self) -> bool {
+        self.path.starts_with("/dev") && !self.is_shared_memory()
+    }
 }
 
 /// The mappings in address order. Lines that make no sense are left out.
@@ -33,7 +50,7 @@ pub fn find(mappings: &[Mapping], address: u64) -> Option<&Mapping> {
     mappings.get(index).filter(|mapping| mapping.range.contains(&address))
 }
 
-fn parse_line(line: &[u8]) -> Option<Mapping> {
+pub fn parse_line(line: &[u8]) -> Option<Mapping> {
     let mut fields = line.splitn(6, |&byte| byte == b' ');
     let mut next = || std::str::from_utf8(fields.next()?).ok();
     let hex = |text: &str| u64::from_str_radix(text, 16).ok();
@@ -46,6 +63,7 @@ fn parse_line(line: &[u8]) -> Option<Mapping> {
     let path = path.strip_suffix(b" (deleted)").unwrap_or(path);
     Some(Mapping {
         range: Some(hex(start)?..hex(end)?).filter(|range| !range.is_empty())?,
+        writable: permissions.get(1) == Some(&b'w'),
         executable: permissions.get(2) == Some(&b'x'),
         shared: permissions.get(3) == Some(&b's'),
         offset,

@@ -32,6 +32,17 @@ pub trait Memory {
         self.read_u64(base.wrapping_add(offset))
     }
 
+    /// 0 where nothing can be read.
+    fn peek(&self, base: u64, offset: u64) -> u64 {
+        self.read_field(base, offset).unwrap_or(0)
+    }
+
+    /// A C string of at most `longest` bytes.
+    fn read_text(&self, at: u64, longest: usize) -> Option<String> {
+        let bytes = self.read_up_to(at, longest + 1);
+        Some(std::ffi::CStr::from_bytes_until_nul(&bytes).ok()?.to_string_lossy().into_owned())
+    }
+
     /// The caller bounds `length`.
     fn read_vec(&self, at: u64, length: usize) -> Result<Vec<u8>, Fault> {
         let mut bytes = vec![0; length];
@@ -50,6 +61,11 @@ pub trait Memory {
 /// The little-endian 64-bit words of `bytes`.
 pub fn words(bytes: &[u8]) -> impl Iterator<Item = u64> {
     bytes.as_chunks::<8>().0.iter().map(|word| u64::from_le_bytes(*word))
+}
+
+/// The word at this offset in `bytes`, or 0 beyond their end.
+pub fn word(bytes: &[u8], offset: u64) -> u64 {
+    bytes.get(offset as usize..).and_then(|rest| rest.first_chunk()).map_or(0, |word| u64::from_le_bytes(*word))
 }
 
 /// A copy of one stretch of memory.

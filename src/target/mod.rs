@@ -3,19 +3,25 @@
 pub mod choice;
 pub mod elf;
 pub mod files;
+pub mod footprint;
+pub mod launch;
+pub mod limits;
 pub mod maps;
 pub mod memory;
 pub mod modules;
 pub mod page_faults;
 pub mod permission;
 pub mod process;
+pub mod ranges;
 pub mod residency;
 pub mod seccomp;
 pub mod shared_words;
 pub mod signal_frames;
 pub mod stop;
+pub mod subject;
 
 pub use memory::{Fault, Memory};
 pub use process::Process;
+pub use subject::{Subject, Target};
 
 pub const PAGE: u64 = 4096;

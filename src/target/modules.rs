@@ -1,27 +1,19 @@
 //! The executable and libraries that a process has loaded, and the files behind them.
 
 use super::elf::{self, Elf, Symbol};
-use super::files::Files;
 use super::maps::Mapping;
 use super::memory::words;
-use super::{Memory, PAGE, Process};
+use super::{Memory, PAGE, Subject};
 use object::LittleEndian as Le;
 use object::elf::{DT_GNU_HASH, DT_HASH, DT_STRSZ, DT_STRTAB, DT_SYMTAB, PT_DYNAMIC, PT_GNU_EH_FRAME, PT_LOAD};
 use object::read::elf::ProgramHeader;
 use rustc_hash::FxHashMap;
-use std::fs::File;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 /// Bounds the copy of a library that can only be read from the target's memory.
 const LARGEST_IMAGE: u64 = 4 << 30;
-
-/// A process together with the way to its files.
-pub struct Target {
-    pub process: Process,
-    pub files: Files,
-}
 
 /// One load of one ELF file. The file is opened on first use.
 pub struct Module {
@@ -34,7 +26,7 @@ pub struct Module {
     first_code: Mapping,
     /// Where the start of the file is mapped.
     pub base: u64,
-    target: Arc<Target>,
+    subject: Arc<dyn Subject>,
     image: OnceLock<Option<Image>>,
 }
 
@@ -69,25 +61,31 @@ impl Module {
             .or_else(|| self.image().and_then(|image| Some(image.place(image.elf.symbol_table().find(name)?))))
     }
 
+    /// Where its variables are in the process.
+    pub fn data_ranges(&self) -> impl Iterator<Item = Range<u64>> {
+        let placed =
+            |image: &Image, range: Range<u64>| range.start.wrapping_add(image.bias)..range.end.wrapping_add(image.bias);
+        self.image().into_iter().flat_map(move |image| image.elf.data_ranges().map(move |range| placed(image, range)))
+    }
+
+    /// The same for the same file in any process.
+    pub fn file_key(&self) -> ((u32, u32), u64, PathBuf) {
+        (self.first_code.device, self.first_code.inode, self.path.clone())
+    }
+
+    pub fn is_behind(&self, mapping: &Mapping) -> bool {
+        (mapping.device, mapping.inode) == (self.first_code.device, self.first_code.inode)
+    }
+
     fn open_file(&self) -> Option<Elf> {
-        let Target { process, files } = &*self.target;
-        let Range { start, end } = self.first_code.range;
         // The first page holds the build ID, so a file that was replaced on disk differs there.
-        let loaded = process.read_up_to(self.base, PAGE as usize / 2);
-        let matching =
-            |file: std::io::Result<File>| Elf::map(&file.ok()?).filter(|elf| elf.bytes().starts_with(&loaded));
-        if self.first_code.inode == 0 {
-            return None;
-        }
-        // The last two reach deleted files. The mapping's own link needs CAP_SYS_ADMIN.
-        matching(files.open(&self.path))
-            .or_else(|| matching(File::open(process.path(&format!("map_files/{start:x}-{end:x}")))))
-            .or_else(|| matching(File::open(process.path("exe"))).filter(|_| !loaded.is_empty()))
+        let loaded = || self.subject.read_up_to(self.base, PAGE as usize / 2);
+        (self.first_code.inode != 0).then(|| self.subject.open_module(&self.path, &self.first_code, &loaded()))?
     }
 
     /// Rebuilds a deleted file's exported names and unwind tables. Reading the rest would make it all resident.
     fn copy_from_memory(&self) -> Option<Elf> {
-        let process = &self.target.process;
+        let process = &self.subject;
         if self.first_code.is_named("[vdso]") {
             return Elf::parse(process.read_vec(self.base, (self.code.end - self.base) as usize).ok()?, 0);
         }
@@ -141,14 +139,14 @@ impl Image {
 /// The modules loaded at one instant, in address order.
 #[derive(Clone)]
 pub struct Modules {
-    pub target: Arc<Target>,
+    pub subject: Arc<dyn Subject>,
     list: Vec<Arc<Module>>,
     next_id: u32,
 }
 
 impl Modules {
-    pub fn new(target: Arc<Target>, mappings: &[Mapping]) -> Self {
-        Self { target, list: Vec::new(), next_id: 0 }.updated(mappings)
+    pub fn new(subject: Arc<dyn Subject>, mappings: &[Mapping]) -> Self {
+        Self { subject, list: Vec::new(), next_id: 0 }.updated(mappings)
     }
 
     /// Modules that are still loaded stay the same objects, and keep their open files.
@@ -175,17 +173,17 @@ impl Modules {
                 next_id += 1;
                 Arc::new(Module {
                     id: next_id,
-                    path: self.target.files.inside_root(&first_code.path),
+                    path: self.subject.files().inside_root(&first_code.path),
                     code: first_code.range.start..end,
                     first_code: first_code.clone(),
                     base,
-                    target: self.target.clone(),
+                    subject: self.subject.clone(),
                     image: OnceLock::new(),
                 })
             })
         };
         let list = found.into_iter().map(module).collect();
-        Self { target: self.target.clone(), list, next_id }
+        Self { subject: self.subject.clone(), list, next_id }
     }
 
     /// The module whose code holds `address`.
@@ -201,13 +199,9 @@ impl Modules {
     /// Whether glibc's loader is in the middle of adding or removing libraries.
     pub fn loader_is_busy(&self) -> bool {
         const R_STATE: u64 = 24;
-        let loader = self
-            .target
-            .process
-            .auxiliary(libc::AT_BASE)
-            .and_then(|base| self.iter().find(|module| module.base == base));
-        let state =
-            loader.and_then(|loader| self.target.process.read_field(loader.export("_r_debug")?.address, R_STATE).ok());
+        let loader =
+            self.subject.auxiliary(libc::AT_BASE).and_then(|base| self.iter().find(|module| module.base == base));
+        let state = loader.and_then(|loader| self.subject.read_field(loader.export("_r_debug")?.address, R_STATE).ok());
         state.is_some_and(|state| state as u32 != 0)
     }
 
@@ -218,6 +212,6 @@ impl Modules {
     }
 
     pub fn executable(&self) -> Option<&Arc<Module>> {
-        self.find(self.target.process.auxiliary(libc::AT_ENTRY)?)
+        self.find(self.subject.auxiliary(libc::AT_ENTRY)?)
     }
 }

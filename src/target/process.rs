@@ -38,7 +38,12 @@ pub struct Status(String);
 
 impl Status {
     pub fn read(folder: impl Into<PathBuf>) -> io::Result<Self> {
-        Ok(Self(String::from_utf8_lossy(&fs::read(folder.into().join("status"))?).into_owned()))
+        Self::from_file(folder.into().join("status"))
+    }
+
+    /// Any other file of that form.
+    pub fn from_file(path: impl AsRef<std::path::Path>) -> io::Result<Self> {
+        Ok(Self(String::from_utf8_lossy(&fs::read(path)?).into_owned()))
     }
 
     /// Empty where the kernel has no such line.
@@ -52,6 +57,11 @@ impl Status {
 
     pub fn number(&self, key: &str) -> u32 {
         self.numbers(key).first().copied().unwrap_or(0)
+    }
+
+    /// Of a line in kB.
+    pub fn bytes(&self, key: &str) -> u64 {
+        self.get(key).trim_end_matches(" kB").parse::<u64>().map_or(0, |kibibytes| kibibytes << 10)
     }
 
     pub fn is_dead(&self) -> bool {
@@ -97,7 +107,8 @@ impl Process {
         if executable.is_ok() && identity[4] != object::elf::ELFCLASS64.0 {
             return Err(Refusal::Not64Bit);
         }
-        match tracer(&status) {
+        let is_ours = Status::read(format!("/proc/self/task/{}", status.number("TracerPid"))).is_ok();
+        match tracer(&status).filter(|_| !is_ours) {
             Some(refusal) => Err(refusal),
             None => Ok(Self { pid, folder, memory, statm }),
         }
@@ -121,8 +132,7 @@ impl Process {
     }
 
     pub fn descendants(&self) -> Vec<i32> {
-        let pairs = remoteprocess::Process::new(self.pid).and_then(|process| process.child_processes());
-        pairs.unwrap_or_default().into_iter().map(|(child, _parent)| child).collect()
+        descendants(self.pid)
     }
 
     pub fn mappings(&self) -> io::Result<Vec<Mapping>> {
@@ -162,6 +172,22 @@ impl Process {
     /// The number by which a thread knows itself, which differs from ours inside a PID namespace.
     pub fn own_tid(&self, tid: i32) -> Option<u32> {
         self.thread_status(tid).ok()?.numbers("NSpid").last().copied()
+    }
+
+    /// All threads' together.
+    pub fn faults(&self) -> u64 {
+        stat_field(format!("/proc/{}/stat", self.pid).into(), 10).and_then(|count| count.parse().ok()).unwrap_or(0)
+    }
+
+    /// A variable of the environment that it was started with.
+    pub fn variable(&self, name: &str) -> Option<String> {
+        let environment = command_line(&fs::read(self.path("environ")).ok()?);
+        environment.iter().find_map(|entry| Some(entry.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
+    }
+
+    /// As `waitpid` would give it, until its parent has collected that.
+    pub fn exit_status(&self) -> Option<u64> {
+        self.statistic(52).filter(|_| self.status().is_ok_and(|status| status.is_dead()))
     }
 
     pub fn virtual_size(&self) -> u64 {
@@ -211,6 +237,11 @@ impl Memory for Process {
     fn read_some(&self, at: u64, into: &mut [u8]) -> usize {
         self.memory.read_at(into, at).unwrap_or(0)
     }
+}
+
+pub fn descendants(pid: i32) -> Vec<i32> {
+    let pairs = remoteprocess::Process::new(pid).and_then(|process| process.child_processes());
+    pairs.unwrap_or_default().into_iter().map(|(child, _parent)| child).collect()
 }
 
 pub fn command_line(bytes: &[u8]) -> Vec<String> {

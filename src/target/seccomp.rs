@@ -5,6 +5,7 @@ use super::stop::{self, ERESTART_RESTARTBLOCK};
 use super::{Process, permission};
 use std::fs;
 use std::process::{Command, Stdio};
+use std::sync::OnceLock;
 
 /// A system call. `None` is an argument that cannot be known beforehand, such as an address.
 #[derive(Clone, Copy, Debug)]
@@ -30,7 +31,8 @@ pub const REHEARSAL: &str = "rehearse-probes";
 const MOST_STEPS: usize = 1 << 16;
 const MOST_ANCESTORS: usize = 64;
 
-pub fn judge(process: &Process, calls: &[Call]) -> Verdict {
+/// `is_held` if the calling thread has stopped the process.
+pub fn judge(process: &Process, calls: &[Call], is_held: bool) -> Verdict {
     let threads = process.threads().into_iter().filter_map(|tid| Some((tid, process.thread_status(tid).ok()?)));
     let filtered: Vec<(i32, Status)> = threads.filter(|(_, status)| status.number("Seccomp") != 0).collect();
     let Ok(ours) = Status::read("/proc/self") else { return Verdict::Unknown };
@@ -39,24 +41,29 @@ pub fn judge(process: &Process, calls: &[Call]) -> Verdict {
     } else if filtered.iter().any(|(_, status)| status.number("Seccomp") == libc::SECCOMP_MODE_STRICT) {
         Verdict::Forbidden("nearly every call".into())
     } else if ours.number("Seccomp") == 0 && permission::holds(permission::CAP_SYS_ADMIN) {
-        let mut verdicts = filtered.iter().map(|(tid, _)| read_and_judge(process, *tid, calls));
+        let mut verdicts = filtered.iter().map(|(tid, _)| read_and_judge(process, *tid, calls, is_held));
         verdicts.find(|verdict| *verdict != Verdict::Allowed).unwrap_or(Verdict::Allowed)
     } else if filtered.iter().all(|(_, theirs)| share_filters(process, &ours, theirs)) {
-        rehearse()
+        static REHEARSED: OnceLock<Verdict> = OnceLock::new();
+        REHEARSED.get_or_init(rehearse).clone()
     } else {
         Verdict::Unknown
     }
 }
 
-fn read_and_judge(process: &Process, tid: i32, calls: &[Call]) -> Verdict {
-    let filters = stop::while_one_is_stopped(process, tid, |thread| {
+fn read_and_judge(process: &Process, tid: i32, calls: &[Call], is_held: bool) -> Verdict {
+    let read = |thread: &mut stop::Thread| {
         let filters = crate::sys::seccomp_filters(thread.tid);
         let may_restart = filters.iter().flatten().all(|filter| allows(filter, &RESTART)) && filters.is_ok();
         if thread.registers.rax as i64 == ERESTART_RESTARTBLOCK && !may_restart {
             thread.repeat_call()?;
         }
         Ok(filters?)
-    });
+    };
+    let filters = match is_held {
+        true => crate::sys::seccomp_filters(nix::unistd::Pid::from_raw(tid)).map_err(Into::into),
+        false => stop::while_one_is_stopped(process, tid, read),
+    };
     match filters {
         Ok(filters) => {
             let forbidden = calls.iter().find(|call| !filters.iter().all(|filter| allows(filter, call)));

@@ -215,7 +215,7 @@ fn adopt(tid: Pid, stop: Stop) -> Option<Thread> {
     let signal = match stop {
         Stop::Gone => return None,
         Stop::Signal(signal) => signal,
-        Stop::Paused | Stop::SystemCall => 0,
+        Stop::Paused | Stop::SystemCall | Stop::Exec => 0,
     };
     let mut thread = Thread { tid, registers: ptrace::getregs(tid).ok()?, signal };
     thread.hide_interruption().ok().map(|()| thread)

@@ -32,7 +32,7 @@ pub struct Place {
 
 #[derive(Default)]
 pub struct Symbolizer {
-    modules: FxHashMap<u32, Option<Names>>,
+    modules: FxHashMap<((u32, u32), u64, std::path::PathBuf), Option<Names>>,
 }
 
 struct Names {
@@ -51,7 +51,7 @@ impl Symbolizer {
         if self.modules.len() > MOST_MODULES {
             self.modules.clear();
         }
-        let names = self.modules.entry(module.id).or_insert_with(|| Names::load(files, module)).as_ref();
+        let names = self.modules.entry(module.file_key()).or_insert_with(|| Names::load(files, module)).as_ref();
         let mut places = names.and_then(|names| names.debug_places(address)).unwrap_or_default();
         let mut outermost = places.pop().unwrap_or_default();
         outermost.inlined = false;

@@ -1,5 +1,6 @@
 //! The recorder's end of the memory shared with the probes. The target can write anything there.
 
+mod holds;
 mod mapping_changes;
 mod watched;
 
@@ -46,6 +47,7 @@ pub struct Call {
     /// `None` if the call failed.
     pub address: Option<u64>,
     pub size: u64,
+    /// Or shared memory.
     pub maps_a_file: bool,
     /// In the target's PID namespace.
     pub tid: u32,
@@ -207,7 +209,9 @@ impl Channel {
             stream: (stream < Stream::COUNT as u64).then_some(Stream(stream as u16))?,
             address: (address > FREED && size > 0 && address.saturating_add(size) < 1 << 57).then_some(address),
             size,
-            maps_a_file: kind == Kind::Mmap && self.get(at + mailbox::MMAP_FLAGS) & libc::MAP_ANONYMOUS as u64 == 0,
+            maps_a_file: kind == Kind::Mmap
+                && self.get(at + mailbox::MMAP_FLAGS) as i32 & (libc::MAP_ANONYMOUS | libc::MAP_SHARED)
+                    != libc::MAP_ANONYMOUS,
             tid: self.words.u32(at + mailbox::TID).load(SeqCst),
             processor: self.words.u32(at + mailbox::PROCESSOR).load(SeqCst) as usize,
             thread_pointer: self.get(at + mailbox::THREAD_POINTER),

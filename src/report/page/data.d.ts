@@ -56,9 +56,11 @@ interface Data {
   /** Labels. */
   processes: number[];
   files: SourceFile[];
-  /** `folded` and `whole` are nodes, `thread` is a label, and `line` counts through the lines of all files. */
+  /** `folded` and `whole` are nodes, `thread` is a label, and `line` counts through the lines of all files, or is -1. */
   stacks: { folded: number[]; whole: number[]; process: number[]; thread: number[]; line: number[] };
   sums: Sums[];
   history: { widthMs: number; count: number; epochs: Epoch[] };
+  /** Pairs of the milliseconds before the end, and RSS. */
+  lastSeconds: number[][] | null;
   timeline: { lengthMs: number; widthMs: number; rss: Band; held: Band; rate: number[] };
 }

@@ -2,8 +2,7 @@
 
 use super::findings::view_name;
 use crate::analysis::{Amount, Analysis, Clock, Label, Level, Measure, Selection, Shown, View};
-use crate::recording::{Process, StackId};
-use crate::report::folded::full_name;
+use crate::recording::{Ending, Process, StackId, Tally};
 use crate::report::printable;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
@@ -61,13 +60,9 @@ impl Paths {
         if let Some(&known) = self.by_frame.get(&(shown, is_exact)) {
             return known;
         }
-        let label = match shown {
-            Shown::Frame(id) => {
-                let frame = &analysis.recording.frames[id as usize];
-                self.add_label(analysis.label(shown), full_name(frame), frame.source.as_deref().unwrap_or(""), is_exact)
-            }
-            Shown::Fold(_) => self.marker(analysis.label(shown).name),
-        };
+        let source =
+            if let Shown::Frame(id) = shown { analysis.recording.frames[id as usize].source.as_deref() } else { None };
+        let label = self.add_label(analysis.label(shown), analysis.full_name(shown), source.unwrap_or(""), is_exact);
         self.by_frame.insert((shown, is_exact), label);
         label
     }
@@ -90,7 +85,8 @@ struct Row {
     whole: i64,
     process: usize,
     thread: usize,
-    line: usize,
+    /// -1 for a holder's path.
+    line: i64,
 }
 
 #[derive(Default)]
@@ -99,6 +95,8 @@ struct Rows {
     /// By process and stack.
     index: FxHashMap<(usize, StackId), usize>,
     merged: usize,
+    /// For the last rows, which are holders' paths.
+    held: Vec<Tally>,
 }
 
 pub fn of(analysis: &Analysis, first: &Selection) -> Value {
@@ -109,9 +107,8 @@ pub fn of(analysis: &Analysis, first: &Selection) -> Value {
     let mut paths = Paths::default();
     let rows = rows(analysis, &line_of, &mut paths);
     let column = |field: fn(&Row) -> i64| rows.rows.iter().map(field).collect::<Value>();
-    let processes: Vec<_> = (recording.processes.iter())
-        .map(|process| paths.marker(format!("{} (pid {})", process.identity.title(), process.identity.pid)))
-        .collect();
+    let processes: Vec<_> =
+        (0..recording.processes.len()).map(|number| paths.marker(analysis.process_name(number))).collect();
     let files = listings.iter().map(|listing| {
         let lines = listing.rows.iter().map(|row| json!({"number": row.number, "text": printable(&row.text)}));
         json!({"title": printable(&listing.title), "isNewer": listing.is_newer, "lines": lines.collect::<Value>()})
@@ -128,11 +125,12 @@ pub fn of(analysis: &Analysis, first: &Selection) -> Value {
             "whole": column(|row| row.whole),
             "process": column(|row| row.process as i64),
             "thread": column(|row| row.thread as i64),
-            "line": column(|row| row.line as i64),
+            "line": column(|row| row.line),
         },
-        "sums": COLUMNS.iter().map(|selection| sums(analysis, &rows, selection)).collect::<Value>(),
+        "sums": COLUMNS.iter().chain([&Selection::HOLDERS]).map(|selection| sums(analysis, &rows, selection)).collect::<Value>(),
         "history": history(&recording.processes, &clock, &rows),
         "timeline": timeline(&clock, &clock.levels(&recording.processes)),
+        "lastSeconds": last_seconds(analysis, &clock),
     })
 }
 
@@ -164,12 +162,32 @@ fn rows(analysis: &Analysis, line_of: &FxHashMap<usize, usize>, paths: &mut Path
         let whole = path(frames.into_iter().map(Shown::Frame).collect(), true);
         let thread = &process.threads[stack.thread as usize];
         let thread = paths.marker(format!("thread {} {}", thread.tid, thread.name));
-        let row = Row { folded, whole, process: site.process, thread, line: line_of[&index] };
+        let row = Row { folded, whole, process: site.process, thread, line: line_of[&index] as i64 };
         let number = *known.entry(row).or_insert_with(|| {
             result.rows.push(row);
             result.rows.len() - 1
         });
         result.index.insert((site.process, id), number);
+    }
+    let mut holders: Vec<_> = (0..recording.processes.len())
+        .flat_map(|process| analysis.holder_paths(process).into_iter().map(move |it| (process, it)))
+        .collect();
+    holders.sort_by_key(|(_, (_, tally))| std::cmp::Reverse(tally.bytes));
+    for (rank, (process, (path, tally))) in holders.into_iter().enumerate() {
+        let labels = if rank < MOST_STACKS {
+            path.into_iter().map(|shown| paths.frame(analysis, shown, true)).collect()
+        } else {
+            vec![paths.marker("[small holders]".into())]
+        };
+        let node = paths.add(labels);
+        result.rows.push(Row {
+            folded: node,
+            whole: node,
+            process,
+            thread: paths.marker("all threads".into()),
+            line: -1,
+        });
+        result.held.push(tally);
     }
     result
 }
@@ -183,10 +201,16 @@ fn sums(analysis: &Analysis, rows: &Rows, selection: &Selection) -> Value {
             *blocks = blocks.saturating_add(selection.blocks(process, stack));
         }
     }
+    if selection.view == View::Holders {
+        sums.iter_mut()
+            .rev()
+            .zip(rows.held.iter().rev())
+            .for_each(|(sum, tally)| *sum = (Amount::from(tally.bytes as f64), tally.count));
+    }
     json!({
         "view": view_name(selection.view),
         "measure": selection.measure_name(),
-        "title": selection.title(),
+        "title": analysis.title(selection),
         "bytes": sums.iter().map(|(sum, _)| sum.bytes as u64).collect::<Value>(),
         "deviation": sums.iter().map(|(sum, _)| sum.variance.sqrt() as u64).collect::<Value>(),
         "blocks": sums.iter().map(|(_, blocks)| *blocks).collect::<Value>(),
@@ -215,6 +239,15 @@ fn history(processes: &[Process], clock: &Clock, rows: &Rows) -> Value {
         }
     }
     json!({"widthMs": clock.epoch_ms, "count": clock.epoch_count(), "epochs": epochs})
+}
+
+/// Of a process that died, where the timeline is too coarse to show them: how long before the end, and its RSS.
+fn last_seconds(analysis: &Analysis, clock: &Clock) -> Option<Value> {
+    let has_died =
+        |process: &&Process| matches!(process.ending, None | Some(Ending::Vanished)) || !process.events.is_empty();
+    let process = analysis.recording.processes.iter().filter(has_died).max_by_key(|process| process.rss_peak())?;
+    let end = process.tail.back().filter(|_| clock.length_ms > 30_000)?.0;
+    Some(process.tail.iter().map(|(time, interval)| json!([end.saturating_sub(*time), interval.rss.high])).collect())
 }
 
 fn timeline(clock: &Clock, levels: &[Level]) -> Value {

@@ -1,6 +1,6 @@
 //! The cards at the top of the page. They need no script.
 
-use crate::analysis::{Analysis, Finding, Role, Severity, Shown, Site, View};
+use crate::analysis::{Analysis, Finding, Label, Role, Selection, Severity, Shown, Site, View};
 use crate::report::escape::markup;
 use crate::report::text::source;
 use clap::ValueEnum;
@@ -19,8 +19,14 @@ pub fn render(analysis: &Analysis) -> String {
 }
 
 fn card(analysis: &Analysis, finding: &Finding) -> String {
-    let site = &analysis.sites[finding.site];
-    let label = &analysis.labels[site.frame as usize];
+    let (site, (name, place)) = (finding.site.map(|site| &analysis.sites[site]), finding.title(analysis));
+    let facts: String = finding.facts.iter().map(|fact| format!("<p>{}</p>", markup(fact))).collect();
+    let holder =
+        finding.holder_path(analysis).map(|path| link(&Selection::HOLDERS, &path, "Show its holder in the graph"));
+    let evidence =
+        facts + &site.map_or(String::new(), |site| stack(analysis, finding, site)) + &holder.unwrap_or_default();
+    let evidence =
+        if evidence.is_empty() { "<p><a href=\"#account\">See where the memory is</a></p>".into() } else { evidence };
     format!(
         "<article class=\"finding {severity}\"><header><span class=\"badge\">{severity}: {kind}</span>\
          <h2>{name} <span class=\"place\">{place}</span></h2><b class=\"size\">{amount} <small>{measure}</small></b></header>\
@@ -28,44 +34,42 @@ fn card(analysis: &Analysis, finding: &Finding) -> String {
          <details><summary>Evidence</summary>{evidence}</details></article>",
         severity = finding.severity.name(),
         kind = finding.kind.name(),
-        name = markup(&label.name),
-        place = markup(&label.place),
+        name = markup(&name),
+        place = markup(&place),
         amount = finding.amount,
-        measure = finding.kind.evidence().measure_name(),
-        source = source(analysis, site).map_or(String::new(), |text| format!("<pre>{}</pre>", markup(&text))),
+        measure = analysis.measure_of(finding),
+        source = site
+            .and_then(|site| source(analysis, site))
+            .map_or(String::new(), |text| format!("<pre>{}</pre>", markup(&text))),
         message = markup(&finding.message),
-        advice = markup(finding.advice),
-        evidence = stack(analysis, finding, site),
+        advice = markup(&finding.advice),
+    )
+}
+
+/// One frame of a stack.
+pub fn step(label: &Label, source: Option<&str>) -> String {
+    let [name, place, source] =
+        [&label.name, &label.place, source.filter(|_| label.role == Role::User).unwrap_or_default()].map(markup);
+    format!(
+        "<li><i class=\"role{}\"></i>{name} <span class=\"place\">{place}</span> <code>{source}</code></li>",
+        label.role as usize
     )
 }
 
 fn stack(analysis: &Analysis, finding: &Finding, site: &Site) -> String {
-    let selection = finding.kind.evidence();
-    let step = |shown: Shown| {
-        let label = analysis.label(shown);
-        let text = match shown {
-            Shown::Frame(frame) if label.role == Role::User => {
-                analysis.recording.frames[frame as usize].source.as_deref()
-            }
-            _ => None,
-        };
-        format!(
-            "<li><i class=\"role{}\"></i>{} <span class=\"place\">{}</span> <code>{}</code></li>",
-            label.role as usize,
-            markup(&label.name),
-            markup(&label.place),
-            markup(text.unwrap_or_default())
-        )
+    let source = |shown| {
+        if let Shown::Frame(frame) = shown { analysis.recording.frames[frame as usize].source.as_deref() } else { None }
     };
-    let steps: String = analysis.fold(&site.main_stack(analysis.recording, &selection)).into_iter().map(step).collect();
-    let label = &analysis.labels[site.frame as usize];
-    let sought: String = label.text().bytes().map(|byte| format!("%{byte:02x}")).collect();
-    format!(
-        "<p>The calls that allocated most of it, outermost first:</p><ol class=\"stack\">{steps}</ol>\
-         <p><a class=\"to-flame\" href=\"#view={}&amp;measure={}&amp;search={sought}\">Show it in the flame graph</a></p>",
-        view_name(selection.view),
-        selection.measure_name(),
-    )
+    let frames = analysis.fold(&site.main_stack(analysis.recording, &finding.selection));
+    let steps: String = frames.into_iter().map(|shown| step(&analysis.label(shown), source(shown))).collect();
+    let link = link(&finding.selection, &analysis.labels[site.frame as usize].text(), "Show it in the flame graph");
+    format!("<p>The calls that allocated most of it, outermost first:</p><ol class=\"stack\">{steps}</ol>{link}")
+}
+
+fn link(selection: &Selection, sought: &str, text: &str) -> String {
+    let (view, measure) = (view_name(selection.view), selection.measure_name());
+    let sought: String = sought.bytes().map(|byte| format!("%{byte:02x}")).collect();
+    format!("<p><a class=\"to-flame\" href=\"#view={view}&amp;measure={measure}&amp;search={sought}\">{text}</a></p>")
 }
 
 pub fn view_name(view: View) -> String {

@@ -16,6 +16,7 @@ const KEYED = 0.01;
 const NARROWEST = [0.002, 0.005, KEYED];
 const MOST_BOXES = 1500;
 const MOST_CRUMBS = 12;
+const NO_ACCOUNT = "The process was gone before its memory could be read, or --no-account was given.";
 const INVERTED =
   "Inverted: the top boxes are where memory was finally taken, and below each are its callers. Width is memory, " +
   "and neighbours are sorted largest first, not by time.";
@@ -58,8 +59,10 @@ export class Flame {
     const found = wanted && root.through(wanted);
     const matched = found && `Matches: ${amount(found)}, ${share(found.bytes / Math.max(root.bytes, 1))} of that`;
     byId("flame-title").replaceChildren(`${sums.title}: ${amount(root)}`, matched ? html("mark", {}, matched) : "");
-    const howToRead = byId("how-to-read");
-    howToRead.textContent = state.inverted ? INVERTED : (howToRead.dataset.upright ?? "");
+    for (const wording of byId("flame").querySelectorAll("span")) {
+      if (wording.dataset.stacks) wording.textContent = wording.dataset[state.view === "holders" ? "holders" : "stacks"] ?? "";
+    }
+    if (state.inverted) byId("how-to-read").textContent = INVERTED;
 
     const narrowest = NARROWEST.find((least) => countBoxes(top, least * top.bytes) <= MOST_BOXES) ?? KEYED;
     const boxes = root.bytes > 0 ? place(top, narrowest) : [];
@@ -67,7 +70,7 @@ export class Flame {
     this.#showBreadcrumbs(top);
     const merged = this.data.mergedStacks;
     byId("flame-notes").textContent = [
-      root.bytes === 0 ? `There is nothing to draw here. ${this.data.whyEmpty}` : "",
+      root.bytes === 0 ? `There is nothing to draw here. ${state.view === "holders" ? NO_ACCOUNT : this.data.whyEmpty}` : "",
       byId("keys").hasChildNodes() ? "The numbered boxes are named below." : "",
       root.bytes > 0 ? `Boxes under ${share(narrowest)} of the width appear when you zoom in.` : "",
       merged ? `The ${count(merged)} smallest stacks are merged by line; the recording has each of them.` : "",

@@ -31,6 +31,7 @@ export class Lines {
     const lines = this.data.files.flatMap((file) => file.lines.map((line) => ({ ...line, file, cells: empty() })));
     const totals = columns.map((sums, column) =>
       this.data.stacks.line.reduce((total, line, row) => {
+        if (line < 0) return total;
         const cell = lines[line].cells[column];
         cell.bytes += sums.bytes[row];
         cell.variance += sums.deviation[row] ** 2;

@@ -25,10 +25,12 @@ function start(data) {
     history["search" in change ? "replaceState" : "pushState"](null, "", toAddress(state));
     draw();
   };
-  const hasStacks = data.stacks.line.length > 0;
+  const hasStacks = data.stacks.line.some((line) => line >= 0);
   byId("timeline").hidden = data.timeline.rate.length < 2;
-  byId("flame").hidden = byId("lines").hidden = !hasStacks;
-  byId("empty").hidden = hasStacks;
+  byId("flame").hidden = data.stacks.line.length === 0;
+  byId("lines").hidden = !hasStacks;
+  byId("empty").hidden = hasStacks || data.first.view === "holders";
+  if (!hasStacks) state.view = data.first.view = "holders";
   byId("empty").textContent = `There are no stacks to draw. ${data.whyEmpty}`;
   const [timeline, flame, lines] = [new Timeline(data, update), new Flame(data, update), new Lines(data, update)];
   const controls = /** @type {HTMLInputElement[]} */ ([...document.querySelectorAll(".controls [name]")]);
@@ -36,14 +38,14 @@ function start(data) {
   let linesDrawnFor = "";
   function draw() {
     const { measure } = sumsOf(data, state.view, state.measure, []);
-    const isFixed = state.view === "allocated" || state.range.length > 0;
+    const isFixed = state.view === "allocated" || state.view === "holders" || state.range.length > 0;
     const shown = { ...state, measure: isFixed && state.view !== "allocated" ? "resident" : measure };
     for (const control of controls) {
       const value = shown[/** @type {keyof State} */ (control.name)];
       if (control.type === "radio") control.checked = control.value === value;
       else if (control.type === "checkbox") control.checked = value === true;
       else control.value = String(value);
-      control.disabled = control.name === "measure" && isFixed;
+      control.disabled = control.name === "measure" ? isFixed : control.name === "view" && !hasStacks && control.value !== "holders";
     }
     if (!byId("timeline").hidden) timeline.draw(state);
     flame.draw(state);
@@ -72,7 +74,7 @@ function start(data) {
   addEventListener("resize", draw);
   copyOnClick(byId("copy-link"), () => location.href);
   draw();
-  if (location.hash) byId("flame").scrollIntoView();
+  if (location.hash.includes("=")) byId("flame").scrollIntoView();
   document.body.dataset.ready = "";
 }
 

@@ -1,11 +1,12 @@
 //! `report.html`: the findings as plain markup, and scripts that draw the rest from packed data.
 
+mod account;
 mod data;
 mod findings;
 
 use super::escape::markup;
-use super::svg::{HOW_TO_READ, colour};
-use super::text::{overview, small_print};
+use super::svg::{HOW_TO_READ, HOW_TO_READ_HOLDERS, colour};
+use super::text::{overviews, small_print};
 use crate::analysis::{Analysis, Role, Selection, Severity};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use flate2::{Compression, read::GzEncoder};
@@ -39,13 +40,21 @@ pub fn render(analysis: &Analysis, first: &Selection) -> String {
         "style" => roles().fold(STYLE.into(), |css, (n, role)| format!("{css}.role{n}{{background:{}}}", colour(role))),
         "mood" => if has_problem { "problem" } else { "note" }.into(),
         "verdict" => markup(&analysis.verdict()),
-        "overview" => paragraphs("overview", &processes.iter().map(overview).collect::<Vec<_>>()),
+        "overview" => paragraphs("overview", &overviews(analysis)),
         "warnings" => paragraphs("warning", &analysis.warnings),
         "findings" => findings::render(analysis),
+        "account" => account::render(analysis),
+        "how_to_read_holders" => HOW_TO_READ_HOLDERS.into(),
         "how_to_read" => HOW_TO_READ.into(),
-        "legend" => {
-            roles().map(|(n, role)| format!("<li><i class=\"role{n}\"></i>{}</li>", role.description())).collect()
-        }
+        "legend" => roles()
+            .map(|(n, role)| {
+                format!(
+                    "<li><i class=\"role{n}\"></i><span data-holders=\"{}\" data-stacks=\"{}\"></span></li>",
+                    role.description(true),
+                    role.description(false)
+                )
+            })
+            .collect(),
         "small_print" => markup(&small_print(analysis)),
         "data" => packed(&data::of(analysis, first)),
         "imports" => imports(),

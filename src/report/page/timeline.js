@@ -124,6 +124,19 @@ export class Timeline {
     }
     chart.append(this.#range, this.#cursor);
     byId("chart").replaceChildren(chart);
+    if (this.data.lastSeconds) this.#drawLastSeconds(this.data.lastSeconds);
+  }
+
+  /** @param {number[][]} points */
+  #drawLastSeconds(points) {
+    const [length, sizes] = [Math.max(points[0][0], 1), points.map(([, size]) => size)];
+    const [least, most, bottom] = [Math.min(...sizes), Math.max(...sizes), TITLE + RSS_HEIGHT];
+    const placed = points.map(([before, size]) => [LEFT + this.#width * (1 - before / length), bottom - (RSS_HEIGHT * (size - least)) / Math.max(most - least, 1)]);
+    /** @type {(size: number, y: number) => SVGElement} */
+    const mark = (size, y) => svg("text", { x: LEFT - 6, y: y + 4, "text-anchor": "end" }, bytes(size));
+    const title = svg("text", { class: "lane-title", x: LEFT, y: TITLE - 7 }, `RSS in the last ${time(length)}`);
+    const line = svg("polyline", { class: "band", style: "fill:none", points: placed.join(" ") });
+    byId("last-seconds").replaceChildren(svg("svg", { width: LEFT + this.#width + RIGHT, height: bottom + 8 }, title, mark(most, TITLE), mark(least, bottom), line));
   }
 
   /**

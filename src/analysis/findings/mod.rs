@@ -1,0 +1,255 @@
+//! What a recording says, in sentences.
+
+mod deaths;
+mod holdings;
+mod lines;
+mod whole;
+
+use super::trend::Trend;
+use super::units::{bytes, time};
+use super::{Amount, Analysis, Selection, Site};
+use crate::recording::{Ending, HolderId, Process};
+
+const MIB: f64 = 1048576.0;
+const SMALLEST_HOLDING: f64 = 16.0 * MIB;
+const SMALLEST_RESERVATION: f64 = 64.0 * MIB;
+/// For each rank. The rest is still in the tables.
+const MOST_PROBLEMS: usize = 10;
+const MOST_NOTES: usize = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
+pub enum Kind {
+    Oom,
+    Growth,
+    FirstTouch,
+    CopyOnWrite,
+    Mapped,
+    Garbage,
+    AutogradGraph,
+    Retained,
+    Held,
+    Spike,
+    Reserved,
+    Churn,
+}
+
+impl Kind {
+    pub fn name(self) -> String {
+        clap::ValueEnum::to_possible_value(&self).map_or(String::new(), |value| value.get_name().into())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Severity {
+    Problem,
+    Note,
+}
+
+impl Severity {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Problem => "problem",
+            Self::Note => "note",
+        }
+    }
+}
+
+pub struct Finding {
+    pub kind: Kind,
+    pub severity: Severity,
+    pub process: usize,
+    /// An index into the analysis's sites.
+    pub site: Option<usize>,
+    /// In the process's account.
+    pub holder: Option<HolderId>,
+    pub amount: Amount,
+    /// The view in which its site's bytes can be seen.
+    pub selection: Selection,
+    pub is_rising: bool,
+    pub is_from_faults: bool,
+    /// The verdict, should it come first.
+    pub headline: Option<String>,
+    pub message: String,
+    pub advice: String,
+    pub facts: Vec<String>,
+}
+
+impl Finding {
+    fn note(kind: Kind, process: usize, amount: impl Into<Amount>, message: String, advice: &str) -> Self {
+        let (site, holder, selection, is_rising, is_from_faults, headline, facts) = Default::default();
+        let (severity, amount, advice) = (Severity::Note, amount.into(), advice.into());
+        Self {
+            kind,
+            severity,
+            process,
+            site,
+            holder,
+            amount,
+            selection,
+            is_rising,
+            is_from_faults,
+            headline,
+            message,
+            advice,
+            facts,
+        }
+    }
+
+    fn problem_if(self, is_problem: bool) -> Self {
+        Self { severity: if is_problem { Severity::Problem } else { Severity::Note }, ..self }
+    }
+
+    /// A death comes first, then what is getting worse, then what is large, then the rest by kind.
+    fn rank(&self) -> (Severity, u8, Option<Kind>) {
+        match (self.severity, self.kind) {
+            (Severity::Problem, Kind::Oom) => (self.severity, 0, None),
+            (Severity::Problem, _) => (self.severity, if self.is_rising { 1 } else { 2 }, None),
+            (_, Kind::Reserved | Kind::Churn | Kind::Growth | Kind::Oom) => (self.severity, 4, Some(self.kind)),
+            _ => (self.severity, 3, None),
+        }
+    }
+
+    pub fn holder_path(&self, analysis: &Analysis) -> Option<String> {
+        Some(analysis.recording.processes[self.process].account.as_ref()?.path(self.holder?))
+    }
+
+    /// Its line, or else its holder, or else its process.
+    pub fn title(&self, analysis: &Analysis) -> (String, String) {
+        let label = self.site.map(|site| &analysis.labels[analysis.sites[site].frame as usize]);
+        let otherwise =
+            || (self.holder_path(analysis).unwrap_or_else(|| analysis.process_name(self.process)), String::new());
+        label.map_or_else(otherwise, |label| (label.name.clone(), label.place.clone()))
+    }
+}
+
+impl Analysis<'_> {
+    /// What kind of bytes a finding's amount is.
+    pub fn measure_of(&self, finding: &Finding) -> &'static str {
+        match finding.kind {
+            Kind::Reserved | Kind::Churn => "requested",
+            Kind::Oom if finding.amount.bytes > self.recording.processes[finding.process].rss_peak() as f64 => {
+                "requested"
+            }
+            _ if self.recording.processes[finding.process].ending == Some(Ending::Dumped) => "in the core",
+            _ => "resident",
+        }
+    }
+}
+
+/// One process, with what is needed to judge it.
+struct Patient<'a> {
+    analysis: &'a Analysis<'a>,
+    number: usize,
+    process: &'a Process,
+    sites: Vec<(usize, &'a Site)>,
+    rss: Trend,
+}
+
+impl Patient<'_> {
+    fn seconds(&self) -> f64 {
+        self.process.progress.elapsed_ms.max(1) as f64 / 1000.0
+    }
+
+    fn size(&self) -> f64 {
+        self.process.rss_end() as f64
+    }
+
+    fn place(&self, site: usize) -> &str {
+        let label = &self.analysis.labels[self.analysis.sites[site].frame as usize];
+        if label.place.is_empty() { &label.name } else { &label.place }
+    }
+
+    /// The site with the most, if it has any.
+    fn largest_site(&self, bytes: impl Fn(&Site) -> f64) -> Option<(usize, f64)> {
+        let sizes = self.sites.iter().map(|(index, site)| (*index, bytes(site)));
+        sizes.filter(|(_, bytes)| *bytes > 0.0).max_by(|a, b| a.1.total_cmp(&b.1))
+    }
+}
+
+pub fn of(analysis: &Analysis) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for (number, process) in analysis.recording.processes.iter().enumerate() {
+        let sites = analysis.sites.iter().enumerate().filter(|(_, site)| site.process == number).collect();
+        let patient = Patient { analysis, number, process, sites, rss: Trend::of_rss(process) };
+        let mut own = lines::of(&patient);
+        whole::add(&patient, &mut own);
+        holdings::add(&patient, &mut own);
+        deaths::add(&patient, &mut own);
+        findings.extend(own);
+    }
+    let order = |a: &Finding, b: &Finding| a.rank().cmp(&b.rank()).then(b.amount.bytes.total_cmp(&a.amount.bytes));
+    findings.sort_by(order);
+    let mut findings = merge_alike(analysis, findings);
+    findings.sort_by(order);
+    let mut previous = (None, 0);
+    findings.retain(|finding| {
+        let rank = Some(finding.rank());
+        previous = (rank, if previous.0 == rank { previous.1 + 1 } else { 1 });
+        previous.1 <= if finding.severity == Severity::Problem { MOST_PROBLEMS } else { MOST_NOTES }
+    });
+    findings
+}
+
+/// Workers and ranks run the same code, so the largest one's finding speaks for the others.
+fn merge_alike(analysis: &Analysis, findings: Vec<Finding>) -> Vec<Finding> {
+    let mut groups = Vec::<(_, Finding, Vec<Amount>)>::new();
+    for finding in findings {
+        let (name, place) = finding.title(analysis);
+        let subject =
+            (finding.site.is_some() || finding.holder.is_some()).then(|| if place.is_empty() { name } else { place });
+        let key = (finding.kind, finding.severity, subject);
+        match groups.iter_mut().find(|(other, first, _)| *other == key && first.process != finding.process) {
+            Some((_, _, others)) => others.push(finding.amount),
+            None => groups.push((key, finding, Vec::new())),
+        }
+    }
+    let merge = |(_, mut first, others): (_, Finding, Vec<Amount>)| {
+        if !others.is_empty() {
+            let sum: Amount = others.iter().copied().sum();
+            // What a worker has inherited is the same memory as its parent's.
+            let adds_up = first.is_rising && first.kind != Kind::Mapped;
+            let together = if adds_up { format!(", with {sum} more") } else { String::new() };
+            let more =
+                if others.len() == 1 { "1 other process".into() } else { format!("{} other processes", others.len()) };
+            first.message +=
+                &format!(" That is in {}; the same goes for {more}{together}.", analysis.process_name(first.process));
+            first.amount += if adds_up { sum } else { Amount::default() };
+        }
+        first
+    };
+    groups.into_iter().map(merge).collect()
+}
+
+pub fn verdict(analysis: &Analysis) -> String {
+    let (processes, first) = (&analysis.recording.processes, analysis.findings.first());
+    let headline = first.and_then(|finding| finding.headline.clone());
+    if let Some(headline) =
+        headline.clone().filter(|_| first.is_some_and(|finding| finding.severity == Severity::Problem))
+    {
+        return headline;
+    }
+    if !processes.iter().any(Process::was_recorded) {
+        let size = bytes(analysis.footprint() as f64);
+        return headline.unwrap_or_else(|| {
+            format!("Nothing stands out in its {size}: no single holder is large, and little is kept free.")
+        });
+    }
+    let length = time(analysis.quality.elapsed_ms);
+    let rise: f64 = processes.iter().map(|process| Trend::of_rss(process).lasting_rise()).sum();
+    let held: f64 = analysis.ranked_sites(&Selection::LIVE).iter().map(|(_, amount)| amount.bytes).sum();
+    let is_whole_life = processes.iter().any(|process| process.identity.missed_ms == 0);
+    let course = match () {
+        _ if rise > SMALLEST_HOLDING && held < 0.5 * rise && headline.is_none() && !is_whole_life => format!(
+            "Memory rose by {} in {length}, but allocations explain only {} of that. The rest is older blocks being \
+             filled, or memory that the allocator keeps.",
+            bytes(rise),
+            bytes(held)
+        ),
+        _ if rise > SMALLEST_HOLDING && !is_whole_life => {
+            format!("Memory rose by {} in {length}, but no line is growing steadily.", bytes(rise))
+        }
+        _ if analysis.quality.samples == 0 && headline.is_none() => analysis.why_empty(),
+        _ => format!("No leak was seen in {length}."),
+    };
+    [Some(course), headline].into_iter().flatten().collect::<Vec<_>>().join(" ")
+}

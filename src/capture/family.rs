@@ -1,0 +1,423 @@
+//! Records a process and its descendants, each in a session of its own.
+
+use super::lookout::Lookout;
+use super::scene::{Stage, TICK};
+use super::scribe::{Key, Message, Outlet, Scribe};
+use super::session::{Planted, Probing, Session};
+use super::triggers::Triggers;
+use crate::recording::{Ending, Identity, Progress, Update, Writer};
+use crate::target::process::{self, Status};
+use crate::target::{Memory, Process, launch};
+use anyhow::{Result, anyhow, ensure};
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::thread::Scope;
+use std::time::{Duration, Instant, SystemTime};
+
+/// Children are looked for this often, in at most one part in so many of the time.
+const CENSUS: Duration = Duration::from_millis(100);
+const CENSUS_RATIO: u32 = 300;
+/// A child that is gone sooner, or stays smaller, is never touched.
+const YOUNGEST: Duration = Duration::from_millis(100);
+const SMALLEST: u64 = 4 << 20;
+const MOST_SESSIONS: usize = 128;
+/// Following programs from their start may hold them up for this long, and then for this share of the time.
+const EXEC_ALLOWANCE: Duration = Duration::from_secs(2);
+const EXEC_SHARE: f64 = 0.01;
+/// A program that is ending waits at most this long for its account.
+const LONGEST_HOLD: Duration = Duration::from_secs(30);
+
+pub trait Observer {
+    /// The probes are live.
+    fn started(&mut self, identity: &Identity);
+    fn progressed(&mut self, progress: &Progress);
+    /// The recording file now holds what a trigger has captured.
+    fn captured(&mut self, _reason: &str) {}
+}
+
+pub struct Options {
+    pub duration: Option<Duration>,
+    pub probing: Probing,
+    /// Whether each process's recording ends with an account of its memory.
+    pub accounts: bool,
+    pub triggers: Option<Triggers>,
+}
+
+pub enum Start {
+    Attach(Box<Session>),
+    /// A child of ours, which runs its program once it is traced, if it is to be.
+    Launch {
+        pid: i32,
+        is_traced: bool,
+    },
+}
+
+pub enum Notice {
+    Progress(Key, Progress),
+    /// A thread waits to run the program whose path is at this address.
+    Exec {
+        stage: Arc<Stage>,
+        tid: i32,
+        path: u64,
+    },
+    /// An attempt on this process is over. If it has a session now, who it is.
+    Tried(i32, Option<Identity>),
+    Ended(Member, Option<Ending>),
+    Captured(String),
+}
+
+#[derive(Clone)]
+pub struct Member {
+    pub stage: Arc<Stage>,
+    pub outlet: Outlet,
+}
+
+/// What the sessions share.
+pub struct House<'a> {
+    pub options: &'a Options,
+    pub deadline: OnceLock<Instant>,
+    pub notices: Sender<Notice>,
+    /// Accounts take much memory, so they are taken one at a time.
+    pub account_turn: Mutex<()>,
+    pub root: i32,
+    interrupted: &'a AtomicBool,
+    is_launch: bool,
+    has_root_ended: AtomicBool,
+    members: Mutex<Vec<Member>>,
+    scribe: Sender<Message>,
+    last_key: AtomicU64,
+    began: Instant,
+    spent_on_exec_us: AtomicU64,
+    processors: usize,
+}
+
+impl House<'_> {
+    pub fn members(&self) -> MutexGuard<'_, Vec<Member>> {
+        self.members.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn is_closing(&self) -> bool {
+        self.interrupted.load(SeqCst) || self.has_root_ended.load(SeqCst)
+    }
+
+    pub fn close(&self) {
+        self.has_root_ended.store(true, SeqCst);
+    }
+
+    fn is_over(&self) -> bool {
+        self.is_closing() || self.deadline.get().is_some_and(|&deadline| Instant::now() >= deadline)
+    }
+
+    /// The part of the usual sampling budget that each process gets.
+    pub fn budget_part(&self) -> f64 {
+        let awake = self.members().iter().filter(|member| !member.stage.is_dozing.load(SeqCst)).count();
+        (self.processors as f64 / awake as f64).min(1.0)
+    }
+
+    pub fn follows_exec(&self) -> bool {
+        let spent = Duration::from_micros(self.spent_on_exec_us.load(SeqCst));
+        self.is_launch && spent < EXEC_ALLOWANCE + self.began.elapsed().mul_f64(EXEC_SHARE)
+    }
+
+    /// Returns when its recording is over.
+    fn record(&self, pid: i32, planted: Option<Planted>) {
+        let Some(planted) = planted else { return drop(self.notices.send(Notice::Tried(pid, None))) };
+        let key = self.last_key.fetch_add(1, SeqCst);
+        let member = Member { stage: planted.stage.clone(), outlet: Outlet { key, scribe: self.scribe.clone() } };
+        let _ = self.scribe.send(Message::Open {
+            key,
+            target: member.stage.target.clone(),
+            is_wanted: key == 0 && !self.is_launch,
+        });
+        self.members().push(member.clone());
+        let _ = self.notices.send(Notice::Tried(pid, Some(planted.identity.clone())));
+        let session = std::panic::AssertUnwindSafe(|| planted.record(self, &member.outlet, pid == self.root));
+        let ending = std::panic::catch_unwind(session).ok().flatten();
+        self.members().retain(|other| other.outlet.key != key);
+        let _ = self.notices.send(Notice::Ended(member, ending));
+    }
+
+    fn adopt(&self, process: Process) {
+        let pid = process.pid;
+        let planted = Session::prepare(process).and_then(|session| session.plant(self, None));
+        if let (Err(error), Some(member)) = (&planted, self.members().first())
+            && Status::read(format!("/proc/{pid}")).is_ok_and(|status| status.bytes("VmRSS") >= SMALLEST)
+        {
+            let cause = format!("{error:#}");
+            member.outlet.tell(
+                vec![],
+                vec![format!("Process {pid} was not recorded: {}.", cause.lines().next().unwrap_or_default())],
+            );
+        }
+        self.record(pid, planted.ok());
+    }
+
+    /// Records the program that the process is about to run, from its first instruction.
+    fn follow(&self, pid: i32, release: impl FnOnce()) {
+        let began = Instant::now();
+        let planted = crate::sys::without_job_control(|| {
+            let mut thread = launch::follow(pid, release)?;
+            Session::prepare(Process::open(pid).ok()?).and_then(|session| session.plant(self, Some(&mut thread))).ok()
+        });
+        self.spent_on_exec_us.fetch_add(began.elapsed().as_micros() as u64, SeqCst);
+        self.record(pid, planted);
+    }
+
+    /// Keeps ending programs waiting for their accounts, for as long as we are alive and well.
+    fn pulse(&self, is_done: &AtomicBool) {
+        crate::sys::prefer_prompt_scheduling();
+        let mut held_since = FxHashMap::default();
+        while !is_done.load(SeqCst) {
+            for Member { stage, outlet } in self.members().iter() {
+                match stage
+                    .channel
+                    .held_end()
+                    .map(|_| held_since.entry(outlet.key).or_insert_with(Instant::now).elapsed())
+                {
+                    Some(held) if held > LONGEST_HOLD => stage.channel.hold_at_end(false),
+                    _ => stage.channel.pulse(),
+                }
+            }
+            std::thread::sleep(TICK);
+        }
+    }
+}
+
+/// An error means that nothing was recorded, or a bug. Other trouble becomes a warning in the recording.
+pub fn record(
+    start: Start,
+    options: &Options,
+    interrupted: &AtomicBool,
+    writer: &mut Writer,
+    observer: &mut impl Observer,
+) -> Result<()> {
+    crate::sys::keep_freed_memory();
+    let ((to_scribe, messages), (to_us, notices)) = (mpsc::channel(), mpsc::channel());
+    let (root, is_launch) = match &start {
+        Start::Attach(session) => (session.scene.target.process.pid, false),
+        Start::Launch { pid, .. } => (*pid, true),
+    };
+    let (deadline, account_turn, has_root_ended, members, last_key, spent_on_exec_us) = Default::default();
+    let house = House {
+        options,
+        deadline,
+        notices: to_us,
+        account_turn,
+        root,
+        interrupted,
+        is_launch,
+        has_root_ended,
+        members,
+        scribe: to_scribe,
+        last_key,
+        began: Instant::now(),
+        spent_on_exec_us,
+        processors: std::thread::available_parallelism().map_or(1, usize::from),
+    };
+    std::thread::scope(|outer| {
+        let scribe = outer.spawn(|| Scribe::run(writer, messages));
+        let is_done = AtomicBool::new(false);
+        let outcome = std::thread::scope(|scope| {
+            let house = &house;
+            scope.spawn(|| house.pulse(&is_done));
+            let (known, trying, sessions) = Default::default();
+            let mut family = Family {
+                house,
+                scope,
+                known,
+                trying,
+                sessions,
+                next_census: Instant::now(),
+                first: None,
+                has_bug: false,
+            };
+            let run = std::panic::AssertUnwindSafe(|| family.begin(start).and_then(|()| family.run(notices, observer)));
+            let outcome = std::panic::catch_unwind(run);
+            house.close();
+            is_done.store(true, SeqCst);
+            outcome
+        });
+        drop(house);
+        scribe.join().and(outcome).map_err(|_| anyhow!("memattach has a bug; see above"))?
+    })
+}
+
+struct Family<'scope, 'env> {
+    house: &'scope House<'env>,
+    scope: &'scope Scope<'scope, 'env>,
+    /// Processes that have a session or cannot have one, and those that are being tried.
+    known: FxHashSet<i32>,
+    trying: FxHashSet<i32>,
+    /// By process. There are two for a moment after an `exec`.
+    sessions: FxHashMap<i32, usize>,
+    next_census: Instant,
+    first: Option<Identity>,
+    has_bug: bool,
+}
+
+impl<'scope> Family<'scope, '_> {
+    fn spawn(&mut self, pid: i32, work: impl FnOnce() + Send + 'scope) {
+        if std::thread::Builder::new().spawn_scoped(self.scope, work).is_ok() {
+            self.trying.insert(pid);
+        }
+    }
+
+    fn begin(&mut self, start: Start) -> Result<()> {
+        let house = self.house;
+        match start {
+            Start::Attach(session) => {
+                let planted = session.plant(house, None)?;
+                self.spawn(house.root, move || house.record(house.root, Some(planted)));
+            }
+            Start::Launch { pid, is_traced: true } => self.spawn(pid, move || house.follow(pid, || {})),
+            Start::Launch { .. } => {}
+        }
+        Ok(())
+    }
+
+    fn run(&mut self, notices: Receiver<Notice>, observer: &mut impl Observer) -> Result<()> {
+        let (house, mut has_started) = (self.house, false);
+        let (mut lookout, mut progress) = (Lookout::new(house), FxHashMap::default());
+        while !(house.is_over() && self.sessions.is_empty() && self.trying.is_empty() && !lookout.is_capturing()) {
+            match notices.recv_timeout(lookout.patience()) {
+                Ok(Notice::Progress(key, own)) => {
+                    progress.insert(key, own);
+                    if has_started && progress.keys().min() == Some(&key) {
+                        let sum = |field: fn(&Progress) -> u64| progress.values().map(field).sum();
+                        observer.progressed(&Progress { samples: sum(|it| it.samples), ..progress[&key].clone() });
+                    }
+                }
+                Ok(Notice::Exec { stage, tid, path }) => self.follow_exec(stage, tid, path),
+                Ok(Notice::Tried(pid, identity)) => {
+                    self.trying.remove(&pid);
+                    if let Some(identity) = identity {
+                        self.known.insert(pid);
+                        *self.sessions.entry(pid).or_default() += 1;
+                        self.first.get_or_insert(identity);
+                    }
+                }
+                Ok(Notice::Ended(member, ending)) => {
+                    progress.remove(&member.outlet.key);
+                    lookout.note_end(&member, ending);
+                    self.end(member, ending);
+                }
+                Ok(Notice::Captured(reason)) => {
+                    observer.captured(&reason);
+                    lookout.end_capture();
+                }
+                Err(_) => {}
+            }
+            if !house.is_over() {
+                // The first session must have the first place, so children wait for it.
+                if Instant::now() >= self.next_census && !self.trying.contains(&house.root) {
+                    self.take_census();
+                }
+                lookout.look(self.scope);
+            }
+            if let Some(first) = self.first.as_ref().filter(|_| !has_started && self.trying.is_empty()) {
+                has_started = true;
+                house.options.duration.iter().for_each(|&duration| _ = house.deadline.set(Instant::now() + duration));
+                observer.started(first);
+            }
+        }
+        ensure!(!self.has_bug, "memattach has a bug; see above");
+        Ok(())
+    }
+
+    fn end(&mut self, Member { stage, outlet }: Member, ending: Option<Ending>) {
+        let (house, pid) = (self.house, stage.target.process.pid);
+        self.has_bug |= ending.is_none();
+        outlet.tell(Vec::from_iter(ending.map(Update::Ending)), Vec::new());
+        let _ = house.scribe.send(Message::Close {
+            key: outlet.key,
+            is_wanted_if_alone: pid == house.root && ending != Some(Ending::Replaced),
+        });
+        self.sessions.entry(pid).and_modify(|count| *count -= 1);
+        self.sessions.retain(|_, count| *count > 0);
+        match ending {
+            Some(Ending::Replaced) if !self.sessions.contains_key(&pid) => {
+                self.known.remove(&pid);
+                self.next_census = Instant::now();
+            }
+            Some(Ending::Replaced) => {}
+            _ if pid == house.root && !house.is_launch => house.close(),
+            _ => {}
+        }
+    }
+
+    fn follow_exec(&mut self, stage: Arc<Stage>, tid: i32, path: u64) {
+        let house = self.house;
+        // Only a process's main thread, outside any PID namespace of its own, can be followed.
+        let process = Process::open(tid).ok().filter(|it| {
+            it.pid == tid
+                && stage.target.process.own_tid(stage.target.process.pid) == Some(stage.target.process.pid as u32)
+        });
+        let program = process.and_then(|process| {
+            let path = PathBuf::from(process.read_text(path, 4095)?);
+            Some(
+                path.strip_prefix("/")
+                    .map_or_else(|_| process.path("cwd").join(&path), |inside| process.path("root").join(inside)),
+            )
+        });
+        let is_worthwhile = house.follows_exec()
+            && !house.is_over()
+            && self.sessions.len() < MOST_SESSIONS
+            && !self.trying.contains(&tid);
+        match program.is_some_and(|program| is_worthwhile && program.is_file() && !launch::grants_privileges(&program))
+        {
+            true => self.spawn(tid, move || house.follow(tid, || stage.channel.allow_exec(tid))),
+            false => stage.channel.allow_exec(tid),
+        }
+    }
+
+    fn take_census(&mut self) {
+        let (house, began) = (self.house, Instant::now());
+        // Orphans of a command that we have started come back to us.
+        let family = if house.is_launch {
+            process::descendants(std::process::id() as i32)
+        } else {
+            process::descendants(house.root)
+        };
+        let family: FxHashSet<i32> = family.into_iter().chain([house.root]).collect();
+        self.known.retain(|pid| family.contains(pid) || self.sessions.contains_key(pid));
+        let members = house.members().clone();
+        members.iter().for_each(|member| member.stage.channel.follow_exec(house.follows_exec()));
+        for pid in
+            family.into_iter().filter(|pid| !self.known.contains(pid) && !self.trying.contains(pid)).collect::<Vec<_>>()
+        {
+            let is_heir = pid == house.root && !house.is_launch;
+            let Ok(process) = Process::open(pid) else {
+                if is_heir {
+                    house.close();
+                }
+                continue;
+            };
+            let is_old_enough = SystemTime::now().duration_since(process.started()).is_ok_and(|age| age >= YOUNGEST);
+            // Until its `exec`, the child of a `vfork` is its parent's memory.
+            let is_borrowed = || {
+                members.iter().any(|it| {
+                    it.stage.has_probes() && it.stage.channel.switch(&process) == crate::probe::channel::Switch::Ours
+                })
+            };
+            if (is_heir || (is_old_enough && process.rss() >= Some(SMALLEST)))
+                && !is_borrowed()
+                && process.name() != "memattach"
+            {
+                self.known.insert(pid);
+                match self.sessions.len() + self.trying.len() < MOST_SESSIONS {
+                    true => self.spawn(pid, move || house.adopt(process)),
+                    false => members[..1].iter().for_each(|it| {
+                        it.stage.warn("There are more than 128 processes, and the rest are not recorded.")
+                    }),
+                }
+            }
+        }
+        if self.sessions.is_empty() && self.trying.is_empty() && !house.is_launch {
+            house.close();
+        }
+        self.next_census = began + CENSUS.max(began.elapsed() * CENSUS_RATIO).min(20 * CENSUS);
+    }
+}

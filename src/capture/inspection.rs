@@ -1,0 +1,251 @@
+//! One look at a process: its account, and where its threads stand.
+
+use super::family::{House, Member};
+use super::scene::{Scene, Stage};
+use super::scribe::Outlet;
+use super::sources::Sources;
+use super::stack_copy;
+use super::stacks::RawFrame;
+use crate::heap::{self, Samples};
+use crate::pyframes::{self, FrameReader, Runtime, Woven};
+use crate::recording::{Account, Ending, Event, Identity, Progress, Record, ThreadStack, Update};
+use crate::target::limits::Limits;
+use crate::target::modules::Modules;
+use crate::target::stop::{Thread, while_one_is_stopped, while_stopped};
+use crate::target::{Memory, Process};
+use crate::unwind::{Registers, Symbolizer, Unwinder};
+use anyhow::{Context, Result};
+use std::sync::PoisonError;
+use std::time::{Duration, SystemTime};
+
+/// A further process with less memory of its own is accounted for without its objects, which are mostly its parent's.
+const SMALLEST_OWN: u64 = 96 << 20;
+const MOST_THREADS: usize = 512;
+
+/// A thread whose registers are known.
+pub struct Standing {
+    pub tid: u32,
+    pub name: String,
+    pub registers: libc::user_regs_struct,
+}
+
+pub fn identify(modules: &Modules, python: Option<&Runtime>) -> Identity {
+    let text = |path: &std::path::Path| path.to_string_lossy().into_owned();
+    Identity {
+        executable: modules.executable().map(|module| text(&module.path)).unwrap_or_default(),
+        working_directory: text(&modules.subject.files().working_directory),
+        python: python.map(|python| (python.version.clone(), text(&python.module.path))),
+        ..Identity::default()
+    }
+}
+
+/// How much memory an account may take: half of what is left under our own limits, which may be the job's too.
+pub fn room() -> u64 {
+    Limits::of(std::process::id()).tightest().map_or(u64::MAX, |limit| limit.headroom() / 2)
+}
+
+/// Names the frames of threads' stacks.
+pub struct Stackreader<'a> {
+    modules: &'a Modules,
+    python: Option<&'a Runtime>,
+    frames: FrameReader,
+    unwinder: Unwinder,
+    symbolizer: Symbolizer,
+    sources: Sources,
+}
+
+impl<'a> Stackreader<'a> {
+    pub fn new(modules: &'a Modules, python: Option<&'a Runtime>, started: SystemTime) -> Self {
+        let (unwinder, sources) = (Unwinder::new(modules.clone()), Sources::new(modules.subject.clone(), started));
+        Self { modules, python, frames: FrameReader::default(), unwinder, symbolizer: Symbolizer::default(), sources }
+    }
+
+    fn read_python(&mut self, memory: &impl Memory, thread_pointer: u64) -> Vec<pyframes::Activation> {
+        self.python.map(|python| self.frames.read(memory, python, thread_pointer).0).unwrap_or_default()
+    }
+
+    /// `raw` is innermost first.
+    fn name(&mut self, tid: u32, name: String, raw: Vec<RawFrame>) -> ThreadStack {
+        ThreadStack {
+            tid,
+            name,
+            frames: raw.iter().rev().flat_map(|frame| self.sources.name(&mut self.symbolizer, frame)).collect(),
+        }
+    }
+
+    /// Needs no registers, and so no stop.
+    pub fn python_only(&mut self) -> Vec<ThreadStack> {
+        let memory = &self.modules.subject;
+        let threads = self.python.map(|python| FrameReader::threads(memory, python)).unwrap_or_default();
+        let read = |(index, thread_pointer): (usize, u64)| {
+            let frames = self.read_python(memory, thread_pointer).into_iter().flat_map(|activation| activation.frames);
+            let raw = frames.map(|frame| RawFrame::Python(frame.function, frame.line)).collect();
+            self.name(0, format!("Python thread {}", index + 1), raw)
+        };
+        threads
+            .into_iter()
+            .take(MOST_THREADS)
+            .enumerate()
+            .map(read)
+            .filter(|thread| !thread.frames.is_empty())
+            .collect()
+    }
+
+    /// Of a thread that stays where it is.
+    pub fn whole(&mut self, thread: Standing) -> ThreadStack {
+        let memory = &self.modules.subject;
+        let activations = self.read_python(memory, thread.registers.fs_base);
+        self.weave(thread, memory, &activations)
+    }
+
+    fn weave(&mut self, thread: Standing, stack: &impl Memory, activations: &[pyframes::Activation]) -> ThreadStack {
+        let (native, end) = self.unwinder.walk(Registers::of_stopped_thread(&thread.registers), stack);
+        let woven = self.python.map_or_else(
+            || native.iter().map(Woven::Native).collect(),
+            |python| pyframes::weave(python, &native, activations),
+        );
+        let raw =
+            woven.into_iter().map(|frame| RawFrame::of(frame, self.modules)).chain(RawFrame::beyond(end)).collect();
+        self.name(thread.tid, thread.name, raw)
+    }
+
+    /// Stops one thread at a time, for as long as its stack takes to copy.
+    fn of_live(&mut self, process: &Process) -> Vec<ThreadStack> {
+        let (main_top, mut stacks) = (process.stack_start(), Vec::new());
+        for tid in process.threads().into_iter().take(MOST_THREADS) {
+            let (python, frames) = (self.python, &mut self.frames);
+            let copy = |thread: &mut Thread| {
+                let (sp, thread_pointer) = (thread.registers.rsp, thread.registers.fs_base);
+                let activations =
+                    python.map(|python| frames.read(process, python, thread_pointer).0).unwrap_or_default();
+                Ok((standing(process, thread), stack_copy::copy(process, sp, thread_pointer, main_top), activations))
+            };
+            if let Ok((thread, stack, activations)) = while_one_is_stopped(process, tid, copy) {
+                stacks.push(self.weave(thread, &stack, &activations));
+            }
+        }
+        stacks
+    }
+}
+
+pub fn standing(process: &Process, thread: &Thread) -> Standing {
+    let name = process.thread_status(thread.tid.as_raw()).map_or(String::new(), |status| status.get("Name").into());
+    Standing { tid: thread.tid.as_raw() as u32, name, registers: thread.registers }
+}
+
+/// The whole recording of something that was only read.
+pub fn records(identity: Identity, account: Account, threads: Vec<ThreadStack>, ending: Ending) -> Vec<Record> {
+    let progress = Progress { rss_start: account.total(), rss_end: account.total(), ..Progress::default() };
+    let updates = [
+        Update::Identity(identity),
+        Update::Progress(progress),
+        Update::Standing(0, threads),
+        Update::Account(Box::new(account)),
+        Update::Ending(ending),
+    ];
+    updates.map(|update| Record::Process(0, update)).into()
+}
+
+/// A process that has been opened for `inspect`.
+pub struct Inspection {
+    scene: Scene,
+    warnings: Vec<String>,
+}
+
+impl Inspection {
+    pub fn open(process: Process) -> Result<Self> {
+        Scene::of(process).map(|(scene, warnings)| Self { scene, warnings })
+    }
+
+    pub fn identity(&self) -> Identity {
+        self.scene.identity()
+    }
+
+    /// With `pauses`, the process stands still meanwhile, and `also` is called before it goes on.
+    pub fn take(
+        self,
+        pauses: bool,
+        mut also: impl FnMut(&Modules, &Process, &[Thread]) -> Result<()> + Send,
+    ) -> Result<Vec<Record>> {
+        let (Scene { target, modules, python, .. }, identity) = (&self.scene, self.identity());
+        let (process, python) = (&target.process, python.as_deref());
+        let account =
+            || heap::take_account(modules, python, &Samples::default(), Some(room())).context("cannot read its memory");
+        let reader = || Stackreader::new(modules, python, process.started());
+        let ((account, threads), pause) = match pauses {
+            true => while_stopped(process, |threads| {
+                let mut reader = reader();
+                also(modules, process, threads)?;
+                Ok((account()?, threads.iter().map(|thread| reader.whole(standing(process, thread))).collect()))
+            })?,
+            false => ((account()?, reader().python_only()), Duration::ZERO),
+        };
+        let mut records = records(identity, with_caveat(account, process.has_memory()), threads, Ending::Inspected);
+        records.extend(pauses.then_some(Record::Process(0, Update::Stop(pause.as_nanos() as u64))));
+        records.extend(self.warnings.into_iter().map(Record::Warning));
+        Ok(records)
+    }
+}
+
+fn with_caveat(mut account: Account, is_whole: bool) -> Account {
+    account.warnings.extend(
+        (!is_whole).then(|| "The process ended while its memory was being read, so the account is partial.".into()),
+    );
+    account
+}
+
+/// `None` if the process is gone.
+fn account_of(stage: &Stage, samples: &Samples, house: &House) -> Option<Account> {
+    let _turn = house.account_turn.lock().unwrap_or_else(PoisonError::into_inner);
+    let (scene, process, time_ms) = (stage.scene(), &stage.target.process, stage.elapsed_ms());
+    let own = || {
+        crate::target::process::Status::from_file(process.path("smaps_rollup"))
+            .map_or(u64::MAX, |it| it.bytes("Private_Dirty"))
+    };
+    let is_alone = house.members().iter().filter(|member| member.stage.scene().python.is_some()).count() <= 1;
+    let reads_objects = process.pid == house.root || is_alone || own() >= SMALLEST_OWN;
+    let account =
+        heap::take_account(&scene.modules, scene.python.as_deref(), samples, reads_objects.then(room)).ok()?;
+    Some(with_caveat(Account { time_ms, ..account }, process.has_memory()))
+}
+
+/// The account that ends a process's recording.
+pub fn close(stage: &Stage, ending: Ending, samples: &Samples, house: &House, outlet: &Outlet) {
+    let is_intact = || match ending {
+        Ending::Vanished | Ending::Replaced => false,
+        // Once Python has torn down, its objects are gone.
+        Ending::Exiting => stage.channel.held_end().is_some_and(|before_teardown| {
+            before_teardown
+                || stage.scene().python.as_ref().is_none_or(|python| !python.is_tearing_down(&stage.target.process))
+        }),
+        _ => true,
+    };
+    if let Some(account) = is_intact().then(|| account_of(stage, samples, house)).flatten() {
+        outlet.tell(
+            vec![Update::Account(Box::new(with_caveat(account, is_intact() || !stage.target.process.has_memory())))],
+            Vec::new(),
+        );
+    }
+}
+
+/// What `watch` takes at a trigger. The quickest comes first, since the process may be about to die.
+pub fn capture(Member { stage, outlet }: &Member, reason: &str, house: &House) {
+    let (scene, process, time_ms) = (stage.scene(), &stage.target.process, stage.elapsed_ms());
+    outlet.tell(vec![Update::Event(time_ms, Event::Trigger(reason.into()))], Vec::new());
+    let mut reader = Stackreader::new(&scene.modules, scene.python.as_deref(), process.started());
+    let tell_stacks = |stacks: Vec<_>| {
+        outlet.tell(Vec::from_iter((!stacks.is_empty()).then_some(Update::Standing(time_ms, stacks))), Vec::new())
+    };
+    tell_stacks(reader.python_only());
+    // Where no probes could be planted, a stop may not be safe either.
+    if stage.has_probes() {
+        tell_stacks(reader.of_live(process));
+    }
+    drop(reader);
+    let samples = stage.ask_for_samples();
+    let account = house.options.accounts.then(|| account_of(stage, &samples, house)).flatten();
+    // A whole account from before is worth more than one that its death has cut short.
+    let account = account.filter(|_| process.has_memory());
+    outlet.tell(Vec::from_iter(account.map(|account| Update::Account(Box::new(account)))), Vec::new());
+    outlet.flush();
+}

@@ -1,0 +1,120 @@
+//! Keeps an eye on the whole family's memory while it is recorded, and captures when a trigger says so.
+
+use super::family::{House, Member, Notice};
+use super::inspection;
+use super::scribe::Key;
+use super::splits::Splits;
+use super::triggers::Watchman;
+use crate::recording::{Ending, Event, Limit, Update};
+use rustc_hash::FxHashMap;
+use std::sync::atomic::Ordering::SeqCst;
+use std::thread::Scope;
+use std::time::{Duration, Instant};
+
+const PERIOD: Duration = Duration::from_millis(50);
+/// Without triggers, the limit is only read for the report.
+const IDLE_READING: Duration = Duration::from_millis(250);
+/// After attaching late, the capture waits this long for samples.
+const FIRST_SAMPLES: Duration = Duration::from_secs(2);
+
+pub struct Lookout<'scope, 'env> {
+    house: &'scope House<'env>,
+    watchman: Watchman,
+    next_reading: Instant,
+    told: Option<(Key, Limit)>,
+    splits: FxHashMap<Key, Splits>,
+    /// A reason to capture, and when.
+    pending: Option<(String, Instant)>,
+    is_capturing: bool,
+}
+
+impl<'scope, 'env> Lookout<'scope, 'env> {
+    pub fn new(house: &'scope House<'env>) -> Self {
+        let (watchman, now) = (Watchman::new(house.root), Instant::now());
+        let pending = house.options.triggers.as_ref().and_then(|it| Some((it.pending.clone()?, now + FIRST_SAMPLES)));
+        Self {
+            house,
+            watchman,
+            next_reading: now,
+            told: None,
+            splits: FxHashMap::default(),
+            pending,
+            is_capturing: false,
+        }
+    }
+
+    pub fn patience(&self) -> Duration {
+        PERIOD.min(self.watchman.patience())
+    }
+
+    pub fn is_capturing(&self) -> bool {
+        self.is_capturing
+    }
+
+    pub fn end_capture(&mut self) {
+        self.is_capturing = false;
+        if self.house.options.triggers.as_ref().is_some_and(|triggers| triggers.once) {
+            self.house.close();
+        }
+    }
+
+    pub fn note_end(&mut self, Member { stage, outlet }: &Member, ending: Option<Ending>) {
+        self.splits.remove(&outlet.key);
+        let cause =
+            (ending == Some(Ending::Vanished)).then(|| self.watchman.cause_of_death(&stage.target.process)).flatten();
+        if matches!(cause, Some(Event::OomKill(_))) {
+            self.pending =
+                Some((format!("process {} was killed for memory", stage.target.process.pid), Instant::now()));
+        }
+        outlet.tell(Vec::from_iter(cause.map(|event| Update::Event(stage.elapsed_ms(), event))), Vec::new());
+    }
+
+    pub fn look(&mut self, scope: &'scope Scope<'scope, 'env>) {
+        let (house, now) = (self.house, Instant::now());
+        if now < self.next_reading {
+            return;
+        }
+        let members = house.members().clone();
+        let Some(largest) = members.iter().max_by_key(|member| member.stage.target.process.rss()).cloned() else {
+            return;
+        };
+        self.watchman.read(largest.stage.target.process.pid);
+        self.next_reading =
+            now + if house.options.triggers.is_some() { self.watchman.patience() } else { IDLE_READING };
+        self.tell_limit(&largest);
+        for Member { stage, outlet } in &members {
+            let split = self.splits.entry(outlet.key).or_insert_with(Splits::new).read(stage, members.len());
+            split.into_iter().for_each(|split| outlet.tell(vec![Update::Split(stage.elapsed_ms(), split)], Vec::new()));
+        }
+
+        let Some(triggers) = house.options.triggers.as_ref().filter(|_| !self.is_capturing) else { return };
+        let failed = members.iter().find(|member| member.stage.has_failed.swap(false, SeqCst));
+        let rss = largest.stage.target.process.rss().unwrap_or(0);
+        let reason = self.watchman.reason(triggers, rss, failed.is_some());
+        // What has led to attaching late is still true, and no news.
+        let reason = reason.filter(|reason| self.pending.as_ref().is_none_or(|(pending, _)| pending != reason));
+        let Some(reason) = reason.or_else(|| self.pending.take_if(|(_, due)| *due <= now).map(|(reason, _)| reason))
+        else {
+            return;
+        };
+        let member = failed.cloned().unwrap_or(largest);
+        let capture = move || {
+            let _ =
+                std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| inspection::capture(&member, &reason, house)));
+            let _ = house.notices.send(Notice::Captured(reason));
+        };
+        self.is_capturing = std::thread::Builder::new().spawn_scoped(scope, capture).is_ok();
+    }
+
+    fn tell_limit(&mut self, Member { outlet, .. }: &Member) {
+        let is_news = |limit: &&Limit| {
+            self.told.as_ref().is_none_or(|(key, told)| {
+                *key != outlet.key || told.name != limit.name || told.used.abs_diff(limit.used) > limit.bytes / 50
+            })
+        };
+        if let Some(limit) = self.watchman.limit.as_ref().filter(is_news) {
+            outlet.tell(vec![Update::Limit(limit.clone())], Vec::new());
+            self.told = Some((outlet.key, limit.clone()));
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! Follows the kinds of growth that RSS and the allocators hide: copies of shared pages, and shared memory.
+
+use super::scene::Stage;
+use crate::recording::Split;
+use crate::target::process::Status;
+use crate::target::residency::Pagemap;
+use crate::target::{PAGE, Process};
+use rustc_hash::FxHashMap;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+const PERIOD: Duration = Duration::from_millis(250);
+/// Reading takes at most one part in this many of the time, for all processes together.
+const READING_RATIO: u32 = 100;
+/// Beyond this many copied bytes, page faults are sampled to find the line.
+const NOTABLE_COPIES: u64 = 2 << 20;
+const MOST_DESCRIPTORS: usize = 4096;
+
+#[derive(Clone, Copy)]
+struct Reading {
+    /// Anonymous bytes that other processes have too.
+    shared: u64,
+    faults: u64,
+}
+
+pub struct Splits {
+    due: Instant,
+    last: Option<Reading>,
+    split: Split,
+    /// What `/dev/shm` held at first, and what the process had written or faulted in by then.
+    first_shm: Option<(u64, u64)>,
+}
+
+impl Splits {
+    pub fn new() -> Self {
+        Self { due: Instant::now(), last: None, split: Split::default(), first_shm: None }
+    }
+
+    /// `None` if it is not time yet.
+    pub fn read(&mut self, stage: &Stage, family_size: usize) -> Option<Split> {
+        let (began, process) = (Instant::now(), &stage.target.process);
+        let status =
+            (began >= self.due).then(|| process.status().ok()).flatten().filter(|status| status.bytes("VmRSS") > 0)?;
+        self.split.files = status.bytes("RssFile");
+        self.split.shared_memory = status.bytes("RssShmem").max(self.files_in_memory(process));
+        self.split.share = status.bytes("VmRSS");
+        // This walks the page tables, which is only worth it where pages can be shared.
+        if let Some(rollup) = (family_size > 1 || self.last.is_none_or(|last| last.shared > NOTABLE_COPIES))
+            .then(|| Status::from_file(process.path("smaps_rollup")).ok())
+            .flatten()
+        {
+            let now = Reading { shared: rollup.bytes("Shared_Dirty"), faults: process.faults() };
+            // Pages also stop being shared when the others copy them or exit, but that takes no faults here.
+            let copied = self.last.replace(now).map_or(0, |last| {
+                last.shared.saturating_sub(now.shared).min(now.faults.saturating_sub(last.faults) * PAGE)
+            });
+            (self.split.copied, self.split.share) = (self.split.copied + copied, rollup.bytes("Pss"));
+            stage.copied.store(self.split.copied, Relaxed);
+        }
+        self.due = began
+            + PERIOD.max(
+                (began.elapsed() * READING_RATIO * family_size as u32).min(4 * PERIOD + stage.began.elapsed() / 8),
+            );
+        if self.split.copied > NOTABLE_COPIES {
+            stage
+                .shared_pages
+                .get_or_init(|| Pagemap::open(process).and_then(|map| map.shared_pages(process)).unwrap_or_default());
+        }
+        Some(self.split)
+    }
+
+    /// The files in memory that it holds open, unlinked ones too, or else as much of the growth of `/dev/shm` as it can have caused.
+    fn files_in_memory(&mut self, process: &Process) -> u64 {
+        let descriptors = fs::read_dir(process.path("fd"))
+            .into_iter()
+            .flatten()
+            .flatten()
+            .take(MOST_DESCRIPTORS)
+            .map(|entry| entry.path());
+        let is_in_memory = |link: &std::path::PathBuf| {
+            fs::read_link(link)
+                .is_ok_and(|file| file.starts_with("/dev/shm") || file.to_string_lossy().starts_with("/memfd:"))
+        };
+        let files = descriptors.filter(is_in_memory).filter_map(|link| fs::metadata(link).ok());
+        let open: FxHashMap<_, _> = files.map(|file| ((file.dev(), file.ino()), file.blocks() * 512)).collect();
+
+        let used = nix::sys::statvfs::statvfs(&process.path("root/dev/shm"))
+            .map_or(0, |it| (it.blocks() - it.blocks_free()) * it.fragment_size());
+        let written: u64 =
+            Status::from_file(process.path("io")).ok().and_then(|io| io.get("wchar").parse().ok()).unwrap_or(0);
+        let activity = written + process.faults() * PAGE;
+        let (first_used, first_activity) = *self.first_shm.get_or_insert((used, activity));
+        // Others use `/dev/shm` too, so this counts only for a process that is seen to.
+        let uses_it = !open.is_empty() || self.split.shared_memory > 0 || written > 0;
+        let left_behind =
+            if uses_it { used.saturating_sub(first_used).min(activity.saturating_sub(first_activity)) } else { 0 };
+        open.values().sum::<u64>().max(left_behind)
+    }
+}

@@ -1,0 +1,191 @@
+//! Decides when `watch` captures, and why a process died.
+
+use crate::analysis::units::bytes;
+use crate::recording::{Event, Limit};
+use crate::target::Process;
+use crate::target::limits::Limits;
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
+/// A capture is due when less than this share of a limit is left, or less than this long at the present rate.
+const LAST_SHARE: u64 = 10;
+const LEAD: f64 = 3.0;
+const RATE_WINDOW: Duration = Duration::from_millis(600);
+const PRESSURE_PERCENT: f64 = 10.0;
+/// The same cause does not trigger again for this long.
+const REST: Duration = Duration::from_secs(60);
+/// A victim may take this long to be gone.
+const DYING: Duration = Duration::from_secs(10);
+const SLOWEST: Duration = Duration::from_millis(200);
+const FASTEST: Duration = Duration::from_millis(20);
+/// No process is expected to grow faster than this, in bytes a second.
+const STEEPEST: f64 = 8e9;
+
+#[derive(Clone)]
+pub struct Triggers {
+    pub rss: Option<u64>,
+    /// Set by a signal.
+    pub asked: Arc<AtomicBool>,
+    /// The recording ends with its first capture.
+    pub once: bool,
+    /// What has triggered already, before attaching.
+    pub pending: Option<String>,
+}
+
+pub struct Watchman {
+    limits: Limits,
+    /// The last reading of the tightest one.
+    pub limit: Option<Limit>,
+    recent: VecDeque<(Instant, u64)>,
+    headroom_at_capture: Option<u64>,
+    is_over_rss: bool,
+    rests: [Option<Instant>; 2],
+    kills: (Option<u64>, u64),
+    exhaustions: Vec<(Limit, u64)>,
+    /// Kills that no death has been put down to yet, each with the limit that was reached.
+    unclaimed: Vec<(Instant, Limit)>,
+    deadliest: Option<Limit>,
+    has_news_of_oom: bool,
+}
+
+impl Watchman {
+    pub fn new(pid: i32) -> Self {
+        let limits = Limits::of(pid as u32);
+        let (recent, headroom_at_capture, is_over_rss, rests, unclaimed, has_news_of_oom) = Default::default();
+        let (limit, kills, exhaustions, deadliest) =
+            (limits.tightest(), limits.kills(), limits.exhaustions(), limits.deadliest());
+        Self {
+            limits,
+            limit,
+            recent,
+            headroom_at_capture,
+            is_over_rss,
+            rests,
+            kills,
+            exhaustions,
+            unclaimed,
+            deadliest,
+            has_news_of_oom,
+        }
+    }
+
+    /// How soon it must read again.
+    pub fn patience(&self) -> Duration {
+        self.limit.as_ref().map_or(SLOWEST, |limit| {
+            Duration::from_secs_f64(limit.headroom() as f64 / STEEPEST).clamp(FASTEST, SLOWEST)
+        })
+    }
+
+    /// `pid` is the process that matters most now. A wrapper may have moved it to another cgroup.
+    pub fn read(&mut self, pid: i32) {
+        let now = Instant::now();
+        self.count_kills();
+        if let Some(moved) = Some(Limits::of(pid as u32)).filter(|it| it.is_found()) {
+            if !moved.is_same_place(&self.limits) {
+                (self.kills, self.exhaustions) = (moved.kills(), moved.exhaustions());
+            }
+            self.limits = moved;
+        }
+        let (before, limit) = (self.limit.take(), self.limits.tightest());
+        let is_same = before.zip(limit.as_ref()).is_some_and(|(before, now)| before.name == now.name);
+        self.recent.retain(|(time, _)| is_same && now - *time <= RATE_WINDOW);
+        self.recent.extend(limit.as_ref().map(|limit| (now, limit.used)));
+        (self.limit, self.deadliest) = (limit, self.limits.deadliest());
+    }
+
+    fn count_kills(&mut self) {
+        let kills = self.limits.kills();
+        let before = std::mem::replace(&mut self.kills, kills);
+        // The cgroup may have gone with its last process.
+        let new =
+            before.0.zip(kills.0).map_or(kills.1.saturating_sub(before.1), |(before, now)| now.saturating_sub(before));
+        if new == 0 && self.limits.is_version_1() {
+            return;
+        }
+        let exhaustions = self.limits.exhaustions();
+        let has_run_out = |(limit, count): &&(Limit, u64)| {
+            self.exhaustions.iter().any(|(it, before)| it.name == limit.name && count > before)
+        };
+        let reached = exhaustions.iter().find(has_run_out).map(|(limit, _)| limit.clone());
+        self.has_news_of_oom |= reached.is_some();
+        let limit = reached.or_else(|| self.deadliest.clone());
+        self.unclaimed.extend(
+            limit.into_iter().flat_map(|limit| std::iter::repeat_n((Instant::now(), limit), new.min(1024) as usize)),
+        );
+        self.exhaustions = exhaustions;
+    }
+
+    /// For a process that has vanished.
+    pub fn cause_of_death(&mut self, process: &Process) -> Option<Event> {
+        self.count_kills();
+        self.unclaimed.retain(|(time, _)| time.elapsed() < DYING);
+        let signal = process.exit_status().map(|status| (status & 0x7f) as i32);
+        let kill = signal.is_none_or(|signal| signal == libc::SIGKILL).then(|| self.unclaimed.pop()).flatten();
+        kill.map(|(_, limit)| Event::OomKill(limit)).or(signal.filter(|&signal| signal != 0).map(Event::Signal))
+    }
+
+    fn rate(&self) -> f64 {
+        let ends = self.recent.front().zip(self.recent.back());
+        ends.map_or(0.0, |((then, before), (now, used))| {
+            used.saturating_sub(*before) as f64 / (*now - *then).max(5 * FASTEST).as_secs_f64()
+        })
+    }
+
+    /// Why to capture now, to follow the word "because".
+    pub fn reason(&mut self, triggers: &Triggers, rss: u64, has_failed: bool) -> Option<String> {
+        let has_pressure = self.limits.pressure() >= PRESSURE_PERCENT;
+        let mut is_rested = |cause: usize| {
+            let is_rested = self.rests[cause].is_none_or(|since| since.elapsed() > REST);
+            self.rests[cause] = if is_rested { Some(Instant::now()) } else { self.rests[cause] };
+            is_rested
+        };
+        if triggers.asked.swap(false, SeqCst) {
+            return Some("memattach got SIGUSR1".into());
+        }
+        if has_failed && is_rested(0) {
+            return Some("an allocation failed".into());
+        }
+        if has_pressure && is_rested(1) {
+            return Some("the job was stalled waiting for memory".into());
+        }
+        if std::mem::take(&mut self.has_news_of_oom) {
+            return Some("its cgroup ran out of memory".into());
+        }
+        if let Some(most) = triggers.rss {
+            let was_over = self.is_over_rss;
+            self.is_over_rss = rss >= if was_over { most - most / LAST_SHARE } else { most };
+            if self.is_over_rss && !was_over {
+                return Some(format!("RSS reached {}", bytes(most as f64)));
+            }
+        }
+        let (limit, rate) = (self.limit.as_ref()?, self.rate());
+        let (headroom, margin) = (limit.headroom(), limit.bytes / LAST_SHARE);
+        let is_near = headroom < margin.max((rate * LEAD) as u64);
+        self.headroom_at_capture = self.headroom_at_capture.filter(|&then| is_near || headroom < then + margin);
+        (is_near && self.headroom_at_capture.is_none_or(|then| headroom < then / 2)).then(|| {
+            self.headroom_at_capture = Some(headroom);
+            let pace = if rate > 1e6 { format!(", and rising by {} a second", bytes(rate)) } else { String::new() };
+            format!("memory was at {} of {}, {}{pace}", bytes(limit.used as f64), bytes(limit.bytes as f64), limit.name)
+        })
+    }
+}
+
+/// Watches from `/proc` alone. Gives the reason to attach, or else the cause of its end; neither if `interrupted`.
+pub fn await_trigger(
+    process: &Process,
+    triggers: &Triggers,
+    interrupted: impl Fn() -> bool,
+) -> Result<String, Option<Event>> {
+    let mut watchman = Watchman::new(process.pid);
+    while !interrupted() {
+        let rss = process.rss().ok_or_else(|| watchman.cause_of_death(process))?;
+        watchman.read(process.pid);
+        if let Some(reason) = watchman.reason(triggers, rss, false) {
+            return Ok(reason);
+        }
+        std::thread::sleep(watchman.patience());
+    }
+    Err(None)
+}

@@ -1,0 +1,262 @@
+//! The first reading: what each block is. An object tells that of the blocks that it owns, too.
+
+use super::{Graph, Kind, Small};
+use crate::heap::blocks::{Id, Run, Source};
+use crate::heap::python::containers::{DEQUE_BLOCK, Keys, deque_blocks};
+use crate::heap::python::pools;
+use crate::heap::python::types::{Shape, Type, reference_count};
+use crate::heap::reader::Window;
+use crate::pyframes::layout::body;
+use crate::target::Memory;
+use crate::target::memory::word;
+use crate::torch::{Class, Storage, class_name};
+
+/// Enough of a block for everything that is read here.
+const HEAD: u64 = 160;
+const SMALLEST_CLASS: u64 = 400;
+/// What is scanned of a C++ object whose block's size is unknown.
+const FOREIGN_NATIVE_SIZE: u64 = 512;
+const DEBUG_PADDING: u64 = 16;
+
+/// NumPy's array, from the end of its header.
+pub mod array {
+    pub const DATA: u64 = 0;
+    pub const DIMENSIONS: u64 = 8;
+    pub const SHAPE: u64 = 16;
+    pub const BASE: u64 = 32;
+    pub const DTYPE: u64 = 40;
+    pub const FLAGS: u64 = 48;
+    pub const OWNS_DATA: u64 = 4;
+}
+
+#[derive(Clone, Copy)]
+pub enum Native {
+    Torch(Class),
+    ArrowBuffer,
+}
+
+impl Graph<'_> {
+    pub(super) fn classify_all(&mut self) {
+        let memory = self.memory.memory;
+        let mut window = Window::new(&memory);
+        self.padding = self.find_padding();
+        for index in 0..self.blocks.runs.len() {
+            let run = self.blocks.runs[index];
+            if run.source == Source::Pool {
+                let pool = run.start - pools::HEADER;
+                let free = pools::free_blocks(window.get(pool..run.end(), u64::MAX), pool, run.stride);
+                free.filter(|&number| number < run.count.into())
+                    .for_each(|number| self.kinds[run.first as usize + number as usize] = Kind::Free);
+            }
+            for id in run.ids() {
+                if self.kind(id) == Kind::Raw {
+                    let block = run.usable(id);
+                    let horizon = if run.stride > 16 << 10 { 0 } else { u64::MAX };
+                    self.classify(id, &run, window.get(block.start..block.end.min(block.start + HEAD), horizon));
+                }
+            }
+        }
+    }
+
+    /// `-X dev` and `PYTHONMALLOC=debug` start each block with its size, a letter, and seven bytes of 0xfd.
+    fn find_padding(&self) -> u64 {
+        let pools = self.blocks.runs.iter().filter(|run| run.source == Source::Pool).take(64);
+        let is_padded = |run: &&Run| self.memory.peek(run.start, 8) >> 8 == 0x00fd_fdfd_fdfd_fdfd;
+        if pools.filter(is_padded).count() > 8 { DEBUG_PADDING } else { 0 }
+    }
+
+    fn classify(&mut self, id: Id, run: &Run, head: &[u8]) {
+        let (padded, room) =
+            (head.get(self.padding as usize..).unwrap_or_default(), run.stride.saturating_sub(self.padding));
+        for lead in [0, 16, 32] {
+            let Some(index) = self.type_in(padded.get(lead as usize..).unwrap_or_default()) else { continue };
+            let found = &self.types[index.get()];
+            // Strings and integers may be smaller than their type says.
+            if found.lead == lead && (found.refers_to_nothing() || lead + found.basic_size <= room) {
+                return self.add_object(id, index, padded);
+            }
+        }
+        if let Some(native) = self.native_at(head) {
+            self.add_native(id, run.usable(id).start, native);
+        }
+    }
+
+    /// The type of the object that starts with these bytes, if one does.
+    #[inline]
+    fn type_in(&mut self, object: &[u8]) -> Option<Small> {
+        let address = word(object, self.layout().object_type);
+        reference_count(self.layout(), object).filter(|_| address > 0x10000 && address % 8 == 0)?;
+        if let Some(&known) = self.known_types.get(&address) {
+            return known;
+        }
+        let is_large = |(id, offset): (Id, u64)| offset <= 48 && self.blocks.run_of(id).stride >= SMALLEST_CLASS;
+        if !self.statics.contains(address)
+            && !self.blocks.find(address).is_some_and(is_large)
+            && !self.may_discover(address)
+        {
+            return None;
+        }
+        let found = Type::read(&self.memory, self.layout(), address);
+        let index = found.as_ref().and_then(|_| Small::new(self.types.len() as u64));
+        self.types.extend(found);
+        self.known_types.insert(address, index);
+        index
+    }
+
+    fn native_at(&mut self, head: &[u8]) -> Option<Native> {
+        let table = word(head, 0);
+        if let Some(&known) = self.known_classes.get(&table) {
+            return known;
+        }
+        let name = self.statics.contains(table).then(|| class_name(&self.memory, table).unwrap_or_default())?;
+        let native =
+            Class::named(&name).map(Native::Torch).or((name == "N5arrow10PoolBufferE").then_some(Native::ArrowBuffer));
+        self.known_classes.insert(table, native);
+        native
+    }
+
+    fn may_discover(&self, pointer: u64) -> bool {
+        self.discovers && pointer % 8 == 0 && self.foreign.contains(pointer)
+    }
+
+    /// Adds the object that `pointer` leads to in an allocator that is not understood.
+    pub(super) fn discover(&mut self, pointer: u64) -> Option<Id> {
+        let head = (self.may_discover(pointer) && self.blocks.find(pointer).is_none())
+            .then(|| self.memory.read_up_to(pointer, HEAD as usize))?;
+        if let Some(index) = self.type_in(&head) {
+            let found = &self.types[index.get()];
+            let (start, size) =
+                (pointer - found.lead, found.lead + found.size_of(self.layout(), &head).next_multiple_of(8));
+            let id = self.add_foreign(pointer, start, size, Kind::Raw)?;
+            self.add_object(id, index, &self.memory.read_up_to(start, HEAD as usize));
+            return Some(id);
+        }
+        let native = self.native_at(&head)?;
+        let size = match native {
+            Native::Torch(Class::Node) => FOREIGN_NATIVE_SIZE,
+            Native::Torch(Class::Tensor) => 176,
+            _ => 80,
+        };
+        let id = self.add_foreign(pointer, pointer, size, Kind::Raw)?;
+        self.add_native(id, pointer, native);
+        Some(id)
+    }
+
+    fn add_foreign(&mut self, pointer: u64, start: u64, size: u64, kind: Kind) -> Option<Id> {
+        let id = self.blocks.add_foreign(pointer, start..start.checked_add(size).filter(|&end| end < 1 << 57)?)?;
+        self.kinds.push(kind);
+        Some(id)
+    }
+
+    /// Notes what the block at `pointer` is. `size` is only asked for if no understood allocator knows the block.
+    fn own(&mut self, pointer: u64, kind: Kind, size: impl FnOnce(&Self) -> u64) {
+        match self.blocks.find(pointer) {
+            Some((id, offset)) if self.kind(id) != Kind::Free && offset <= 4096 => self.kinds[id as usize] = kind,
+            Some(_) => {}
+            None if pointer == 0 || self.statics.contains(pointer) || self.blocks.containing(pointer).is_some() => {}
+            None if kind.is_data() || self.foreign.contains(pointer) => {
+                _ = self.add_foreign(pointer, pointer, size(self), kind)
+            }
+            None => {}
+        }
+    }
+
+    fn add_native(&mut self, id: Id, address: u64, native: Native) {
+        match native {
+            Native::Torch(class) => {
+                self.kinds[id as usize] = Kind::Torch(class);
+                let storage = (class == Class::Storage).then(|| Storage::read(&self.memory, address)).flatten();
+                if let Some(storage) = storage.filter(Storage::is_on_host) {
+                    self.own(storage.data, Kind::TensorData, |_| storage.bytes);
+                }
+            }
+            Native::ArrowBuffer => {
+                self.own(self.memory.peek(address, 16), Kind::ArrayData, |graph| graph.memory.peek(address, 32))
+            }
+        }
+    }
+
+    /// `block` starts `lead` bytes before the object.
+    fn add_object(&mut self, id: Id, index: Small, block: &[u8]) {
+        self.kinds[id as usize] = Kind::Object(index);
+        let (layout, found) = (self.layout(), &self.types[index.get()]);
+        if found.refers_to_nothing() {
+            return;
+        }
+        let (shape, lead, has_managed_dict) = (found.shape, found.lead, found.has_managed_dict());
+        let is_tracked = if layout.free_threaded {
+            word(block, lead + 8) >> 24 & 1 != 0
+        } else {
+            found.has_gc() && word(block, lead - 16) != 0
+        };
+        self.tracked += u64::from(is_tracked);
+        let fields = block.get((lead + layout.header()) as usize..).unwrap_or_default();
+        let field = |offset| word(fields, offset);
+        // In 3.11 and 3.12 the values of attributes have a block of their own.
+        let values = match layout.minor {
+            11 if has_managed_dict => word(block, 0),
+            12 if has_managed_dict && word(block, 8) & 1 == 1 => word(block, 8),
+            _ => 0,
+        };
+        self.own(values, Kind::Table, |_| 0);
+        match shape {
+            Shape::List => {
+                let kind = Small::new(field(body::SIZE) + self.padding / 8).map_or(Kind::Table, Kind::Items);
+                self.own(field(body::LIST_ITEMS), kind, |_| field(body::LIST_CAPACITY).saturating_mul(8));
+            }
+            Shape::Dict => {
+                let (keys, values) = (field(body::DICT_KEYS), field(body::DICT_VALUES));
+                self.own(keys, Kind::Keys, |graph| Keys::read(&graph.memory, layout, keys).map_or(0, |keys| keys.size));
+                // From 3.13 they may be inside the object whose dictionary this is.
+                let header = (values != 0 && layout.minor >= 13).then(|| self.memory.peek(values, 0).to_le_bytes());
+                match header {
+                    Some([capacity, _, 0, ..]) => self.own(values, Kind::Table, |_| 8 + 8 * u64::from(capacity)),
+                    Some(_) => {}
+                    None => self.own(values, Kind::Table, |_| 0),
+                }
+            }
+            Shape::Set if field(body::SET_MASK) > 7 => {
+                self.own(field(body::SET_TABLE), Kind::Table, |_| {
+                    field(body::SET_MASK).saturating_add(1).saturating_mul(16)
+                });
+            }
+            Shape::Deque => deque_blocks(&self.memory, fields)
+                .into_iter()
+                .for_each(|(at, _)| self.own(at, Kind::Bytes, |_| DEQUE_BLOCK)),
+            // From 3.15 it keeps them in a `bytes`.
+            Shape::ByteArray if layout.minor < 15 => {
+                self.own(field(body::BYTEARRAY_DATA), Kind::Bytes, |_| field(body::BYTEARRAY_CAPACITY))
+            }
+            Shape::MemoryMap => self.own(field(0), Kind::ArrayData, |_| field(8)),
+            Shape::Array => self.add_array(fields),
+            _ => {}
+        }
+    }
+
+    fn add_array(&mut self, fields: &[u8]) {
+        let (dtype, header) = (word(fields, array::DTYPE), self.layout().header());
+        let bytes = |graph: &Self| {
+            // NumPy 1 keeps the size of an element before its alignment, and NumPy 2 after its flags.
+            let (first, second) = (graph.memory.peek(dtype, header + 16), graph.memory.peek(dtype, header + 24));
+            let element = if first >> 32 != 0 { first & 0xffff_ffff } else { second };
+            let sizes = (0..(word(fields, array::DIMENSIONS) as u32).min(64))
+                .map(|n| graph.memory.peek(word(fields, array::SHAPE), 8 * u64::from(n)));
+            sizes.fold(element, u64::saturating_mul)
+        };
+        let base = word(fields, array::BASE);
+        if word(fields, array::FLAGS) & array::OWNS_DATA != 0 || self.is_capsule(base) {
+            let holds_objects = self.memory.peek(dtype, header + 8) as u8 == b'O';
+            self.own(word(fields, array::DATA), if holds_objects { Kind::Table } else { Kind::ArrayData }, bytes);
+        } else if let Some((base, _)) = self.blocks.find(base) {
+            let bytes = bytes(self);
+            let viewed = self.viewed.entry(base).or_default();
+            *viewed = viewed.saturating_add(bytes);
+        }
+    }
+
+    /// Such a base hides the array's data from us.
+    pub(super) fn is_capsule(&mut self, object: u64) -> bool {
+        let head = self.memory.read_up_to(object, 32);
+        self.type_in(&head).is_some_and(|index| self.types[index.get()].shape == Shape::Capsule)
+    }
+}

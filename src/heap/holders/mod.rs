@@ -1,0 +1,152 @@
+//! What keeps each block alive, and the totals by holder and by type.
+
+mod garbage;
+mod names;
+mod outline;
+mod roots;
+mod tensors;
+mod tree;
+
+use super::Samples;
+use super::blocks::{Id, Source};
+use super::graph::{Graph, Kind, Small};
+use super::python::types::Shape;
+use crate::recording::{Account, Holder, Objects, Origin, Tally};
+use crate::target::ranges::Ranges;
+use crate::torch::Class;
+use names::Namer;
+use outline::Outline;
+use rustc_hash::FxHashMap;
+use tree::{IN_GRAPH, Tree};
+
+const MOST_TYPES: usize = 500;
+const MOST_CONTENTS: usize = 6;
+
+/// What a block's bytes are listed as.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Content {
+    Type(Small),
+    Other(&'static str),
+}
+
+pub fn find(graph: &Graph, stacks: &Ranges, samples: &Samples, account: &mut Account) {
+    let (tree, torn) = roots::grow(graph, stacks);
+    let (heavy, (tensors, warning)) = (outline::heavy_blocks(&tree), tensors::find(&tree));
+    let mut namer = Namer::new(&tree, heavy.iter().map(|&(id, _)| id).chain(tensors::listed(&tensors)));
+    let mut outline = Outline::new(&tree, &heavy, &mut namer);
+    outline.find_exclusive(&tree);
+    account.holders = std::mem::take(&mut outline.holders);
+    account.warnings.extend(warning);
+    if graph.blocks.is_full() {
+        account
+            .warnings
+            .push("There were too many objects for the memory that could be spared, so some are missing.".into());
+    }
+
+    account.objects = Some(Objects { torn, ..add_up(&tree, &outline, &mut account.holders) });
+    tensors::describe(&tree, &tensors, &mut namer, &outline, account);
+    for (id, pinned) in tensors.iter().map(|it| (it.id, it.pinned)).chain(pinned_arrays(&tree)) {
+        account.holders[outline.holder_of(id)].pinned += pinned;
+    }
+    for index in (0..account.holders.len()).rev() {
+        let Holder { parent, bytes, reserved, saved_for_backward, pinned, .. } = account.holders[index];
+        if let Some(above) = parent.map(|parent| &mut account.holders[parent as usize]) {
+            (above.bytes, above.reserved) = (above.bytes + bytes, above.reserved + reserved);
+            (above.saved_for_backward, above.pinned) =
+                (above.saved_for_backward + saved_for_backward, above.pinned + pinned);
+        }
+    }
+
+    let mut links = FxHashMap::<_, u64>::default();
+    let foreign: std::collections::BTreeMap<_, _> =
+        graph.blocks.foreign_runs().iter().map(|run| (run.start, run)).collect();
+    for &(stack, address, bytes) in &samples.live {
+        let in_foreign =
+            || foreign.range(..=address).next_back().filter(|(_, run)| address < run.end()).map(|(_, run)| run.first);
+        // An aligned block starts a little before its address.
+        let block = graph.blocks.containing(address).map(|(id, _)| id).or_else(in_foreign);
+        if let Some(id) = block.filter(|&id| tree.parent(id).is_some()) {
+            *links.entry((stack, outline.holder_of(id) as u32)).or_default() += bytes;
+        }
+    }
+    account.links = links.into_iter().map(|((stack, holder), bytes)| (stack, holder, bytes)).collect();
+}
+
+/// Arrays that nothing holds but views of a small part of them, with the bytes that are not viewed.
+fn pinned_arrays<'t>(tree: &'t Tree) -> impl Iterator<Item = (Id, u64)> + 't {
+    let graph = tree.graph;
+    graph.viewed.iter().filter_map(move |(&base, &viewed)| {
+        let data = graph.edges(base).iter().find(|&&id| graph.kind(id) == Kind::ArrayData)?;
+        let size = graph.memory.memory.footprint.present.bytes_in(graph.blocks.usable(*data));
+        (graph.shape_of(tree.parent_block(base)?) == Some(Shape::Array) && viewed <= size / 4)
+            .then(|| (base, size - viewed))
+    })
+}
+
+fn content_of(tree: &Tree, id: Id) -> Content {
+    let kind = tree.graph.kind(id);
+    match tree.parent_block(id).filter(|_| kind.is_storage()).map_or(kind, |owner| tree.graph.kind(owner)) {
+        Kind::Object(index) => Content::Type(index),
+        Kind::ArrayData => Content::Other("[array data]"),
+        Kind::TensorData => Content::Other("[tensor data]"),
+        Kind::Torch(Class::Node) => Content::Other("[autograd nodes]"),
+        _ => Content::Other("[native blocks]"),
+    }
+}
+
+/// Gives each holder what it holds outside the holders below it.
+fn add_up(tree: &Tree, outline: &Outline, holders: &mut [Holder]) -> Objects {
+    let graph = tree.graph;
+    let (mut objects, mut contents) =
+        (Objects { tracked: graph.tracked, ..Objects::default() }, FxHashMap::<_, Tally>::default());
+    graph.each_block(|id, resident, size| {
+        if tree.parent(id).is_none() {
+            return;
+        }
+        let (index, kind) = (outline.holder_of(id), graph.kind(id));
+        let holder = &mut holders[index];
+        (holder.bytes, holder.reserved) = (holder.bytes + resident, holder.reserved + (size - resident));
+        holder.saved_for_backward += if tree.marks[id as usize].flags & IN_GRAPH != 0 { resident } else { 0 };
+        *contents.entry((index, content_of(tree, id))).or_default() +=
+            Tally { count: u64::from(!kind.is_storage()), bytes: resident };
+        if kind.part().is_some() && holder.origin != Origin::Garbage {
+            objects.live_bytes += resident;
+            objects.named_bytes += if holder.origin == Origin::Unknown { 0 } else { resident };
+        }
+    });
+    for run in &graph.blocks.runs {
+        let is_pythons = |&id: &Id| match run.source {
+            Source::Pool => graph.kind(id) != Kind::Free,
+            _ => graph.kind(id).part().is_some() && !graph.kind(id).is_data(),
+        };
+        objects.blocks += run.ids().filter(is_pythons).count() as u64;
+    }
+
+    let (mut by_holder, mut by_type) =
+        (vec![FxHashMap::<&str, Tally>::default(); holders.len()], FxHashMap::<&str, Tally>::default());
+    for ((holder, content), tally) in contents {
+        let name = match content {
+            Content::Type(index) => {
+                let name = graph.types[index.get()].name.as_str();
+                *by_type.entry(name).or_default() += tally;
+                name
+            }
+            Content::Other(name) => name,
+        };
+        *by_holder[holder].entry(name).or_default() += tally;
+    }
+    holders.iter_mut().zip(by_holder).for_each(|(holder, contents)| holder.contents = largest(contents, MOST_CONTENTS));
+    Objects { by_type: largest(by_type, MOST_TYPES), ..objects }
+}
+
+/// The rest is added up in a last entry.
+fn largest(tallies: FxHashMap<&str, Tally>, most: usize) -> Vec<(String, Tally)> {
+    let mut ranked: Vec<_> = tallies.into_iter().map(|(name, tally)| (name.to_owned(), tally)).collect();
+    ranked.sort_by(|a, b| b.1.bytes.cmp(&a.1.bytes).then(a.0.cmp(&b.0)));
+    if ranked.len() > most {
+        let mut rest = Tally::default();
+        ranked.drain(most - 1..).for_each(|(_, tally)| rest += tally);
+        ranked.push(("[other types]".into(), rest));
+    }
+    ranked
+}

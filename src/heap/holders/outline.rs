@@ -1,0 +1,217 @@
+//! The few holders that are worth showing, and which of them each block belongs to.
+
+use super::names::{DEEPEST, Namer};
+use super::tree::{Level, Parent, Tree};
+use crate::heap::blocks::Id;
+use crate::recording::{Holder, HolderId, Origin};
+use rustc_hash::FxHashMap;
+
+/// A holder has at least one part in this many of all bytes.
+const SMALLEST_SHARE: u64 = 2000;
+const MOST_HOLDERS: usize = 4000;
+const MOST_STEPS: usize = 16;
+/// Of a container with more large entries than this, only those with such a share of it are named.
+const MOST_ENTRIES: u32 = 12;
+const MOST_PASSES: usize = 12;
+/// Weights are counted in these, to take less room.
+const UNIT: u64 = 16;
+
+pub struct Outline {
+    pub holders: Vec<Holder>,
+    /// By block. Meaningless for one that is free.
+    holder_of: Vec<u16>,
+    /// By group.
+    tops: Vec<u16>,
+    /// The block that each holder is, if it is one.
+    anchors: Vec<Option<Id>>,
+}
+
+/// The blocks that hold much, with how much, parents first.
+pub fn heavy_blocks(tree: &Tree) -> Vec<(Id, u32)> {
+    let (mut weights, mut total) = (vec![0u32; tree.graph.kinds.len()], 0);
+    // A large reservation is worth a name although it takes no memory.
+    tree.graph.each_block(|id, resident, size| {
+        weights[id as usize] = (resident.max(size / 64) / UNIT).try_into().unwrap_or(u32::MAX);
+        total += resident / UNIT;
+    });
+    for &id in tree.order.iter().rev() {
+        if let Some(parent) = tree.parent_block(id) {
+            weights[parent as usize] = weights[parent as usize].saturating_add(weights[id as usize]);
+        }
+    }
+    let is_heavy = |&(id, weight): &(Id, u32)| {
+        u64::from(weight) > total / SMALLEST_SHARE && tree.marks[id as usize].depth <= DEEPEST
+    };
+    tree.order.iter().map(|&id| (id, weights[id as usize])).filter(is_heavy).collect()
+}
+
+impl Outline {
+    pub fn new(tree: &Tree, heavy: &[(Id, u32)], namer: &mut Namer) -> Self {
+        let mut outline = Self {
+            holders: Vec::new(),
+            holder_of: vec![0; tree.graph.kinds.len()],
+            tops: Vec::new(),
+            anchors: Vec::new(),
+        };
+        let mut group_weights = vec![0u64; tree.groups.len()];
+        for &(id, weight) in heavy {
+            if let Some(Parent::Root(root)) = tree.parent(id) {
+                group_weights[root.group] += u64::from(weight);
+            }
+        }
+        let small = outline.add(None, "[other modules and frames]".into(), "", Origin::Library, None);
+        for (group, weight) in tree.groups.iter().zip(group_weights) {
+            let is_shown = group.is_flat
+                || ((weight > 0 || group.origin == Origin::User) && outline.holders.len() < MOST_HOLDERS / 2);
+            let top = if is_shown { outline.add(None, group.name.clone(), "", group.origin, None) } else { small };
+            outline.tops.push(top);
+        }
+
+        let mut families = FxHashMap::<Option<Id>, (u32, u64)>::default();
+        for &(id, weight) in heavy {
+            let family = families.entry(tree.parent_block(id)).or_default();
+            *family = (family.0 + 1, family.1 + u64::from(weight));
+        }
+        // For each heavy block: its holder, and how many more steps may be named below it.
+        let mut states = FxHashMap::<Id, (u16, usize)>::default();
+        for &(id, weight) in heavy {
+            let (above, steps_left) = match tree.parent(id) {
+                Some(Parent::Root(root)) => (outline.tops[root.group], MOST_STEPS),
+                Some(Parent::Block(parent)) => states.get(&parent).copied().unwrap_or((small, 0)),
+                None => continue,
+            };
+            let step = if steps_left > 0 && outline.holders.len() < MOST_HOLDERS {
+                namer.place(id).step
+            } else {
+                String::new()
+            };
+            let (count, sum) = families[&tree.parent_block(id)];
+            let is_one_of_many =
+                !step.starts_with('.') && count > MOST_ENTRIES && u64::from(weight) < sum / u64::from(MOST_ENTRIES) * 2;
+            let state = match () {
+                _ if step.is_empty() => (above, steps_left),
+                _ if is_one_of_many => (above, 0),
+                _ => {
+                    let (type_name, origin) =
+                        (tree.graph.type_of(id).map_or("", |it| &it.name), outline.holders[usize::from(above)].origin);
+                    (outline.add(Some(above.into()), step, type_name, origin, Some(id)), steps_left - 1)
+                }
+            };
+            states.insert(id, state);
+        }
+        for (anchor, holder) in outline.anchors.iter().zip(0..) {
+            anchor.iter().for_each(|&id| outline.holder_of[id as usize] = holder);
+        }
+        for &id in &tree.order {
+            if outline.holder_of[id as usize] == 0 {
+                outline.holder_of[id as usize] = outline.above(tree, id);
+            }
+        }
+        outline
+    }
+
+    fn add(
+        &mut self,
+        parent: Option<HolderId>,
+        step: String,
+        type_name: &str,
+        origin: Origin,
+        anchor: Option<Id>,
+    ) -> u16 {
+        let (bytes, exclusive, reserved, saved_for_backward, pinned, contents) = Default::default();
+        let type_name = type_name.into();
+        self.holders.push(Holder {
+            parent,
+            step,
+            type_name,
+            origin,
+            bytes,
+            exclusive,
+            reserved,
+            saved_for_backward,
+            pinned,
+            contents,
+        });
+        self.anchors.push(anchor);
+        self.holders.len() as u16 - 1
+    }
+
+    fn above(&self, tree: &Tree, id: Id) -> u16 {
+        match tree.parent(id) {
+            Some(Parent::Root(root)) => self.tops[root.group],
+            Some(Parent::Block(parent)) => self.holder_of[parent as usize],
+            None => 0,
+        }
+    }
+
+    pub fn holder_of(&self, id: Id) -> usize {
+        self.holder_of[id as usize].into()
+    }
+
+    /// Adds up what each holder dominates: the blocks to which every path leads through it.
+    ///
+    /// This is the usual iteration, but over the shown holders alone, so that it takes two bytes for each block.
+    pub fn find_exclusive(&mut self, tree: &Tree) {
+        const NOBODY: u16 = u16::MAX;
+        // By holder and by block, the nearest holder that dominates it. A holder counts as its own block's.
+        let mut over: Vec<u16> =
+            self.holders.iter().map(|holder| holder.parent.map_or(NOBODY, |parent| parent as u16)).collect();
+        let mut nearest = self.holder_of.clone();
+        let mut meet = |nearest: &mut [u16], mut from: u16, to: Id| {
+            let own = usize::from(self.holder_of[to as usize]);
+            let is_anchor = self.anchors[own] == Some(to);
+            let before = if is_anchor { over[own] } else { nearest[to as usize] };
+            let mut after = before;
+            while after != from && after != NOBODY {
+                if from == NOBODY || after > from {
+                    after = if from == NOBODY { NOBODY } else { over[usize::from(after)] }
+                } else {
+                    from = over[usize::from(from)]
+                }
+            }
+            *if is_anchor { &mut over[own] } else { &mut nearest[to as usize] } = after;
+            after != before
+        };
+        // Every function points to its module, which says nothing of who holds the module's variables.
+        let is_module = |id: Id| {
+            tree.marks[id as usize].depth <= 2
+                && tree
+                    .parent_block(id)
+                    .is_none_or(|it| tree.graph.shape_of(it) == Some(crate::heap::python::types::Shape::Module))
+        };
+        for _ in 0..MOST_PASSES {
+            let mut has_changed = false;
+            for &(group, id) in tree.shared.iter().filter(|(_, id)| !is_module(*id) && tree.parent(*id).is_some()) {
+                has_changed |= meet(&mut nearest, self.tops[group], id);
+            }
+            for &from in &tree.order {
+                for &to in tree.graph.edges(from) {
+                    let source = nearest[from as usize];
+                    let counts = || {
+                        tree.parent_block(to) == Some(from)
+                            || (tree.level(from, to) < Level::Autograd && !is_module(to) && self.is_live(from))
+                    };
+                    has_changed |= nearest[to as usize] != source
+                        && tree.parent(to).is_some()
+                        && counts()
+                        && meet(&mut nearest, source, to);
+                }
+            }
+            if !has_changed {
+                break;
+            }
+        }
+        let mut exclusive = vec![0; self.holders.len()];
+        tree.graph.each_block(|id, resident, _| {
+            exclusive.get_mut(usize::from(nearest[id as usize])).into_iter().for_each(|sum| *sum += resident);
+        });
+        for (index, holder) in self.holders.iter_mut().enumerate().rev() {
+            holder.exclusive = exclusive[index];
+            exclusive.get_mut(usize::from(over[index])).into_iter().for_each(|sum| *sum += holder.exclusive);
+        }
+    }
+
+    fn is_live(&self, id: Id) -> bool {
+        matches!(self.holders[self.holder_of(id)].origin, Origin::User | Origin::Library)
+    }
+}

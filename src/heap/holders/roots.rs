@@ -1,0 +1,163 @@
+//! Where the paths start, in the order in which they get to claim.
+
+use super::garbage;
+use super::tree::{Level, Tree};
+use crate::heap::blocks::Id;
+use crate::heap::graph::{Graph, Kind};
+use crate::heap::python::types::Shape;
+use crate::heap::python::{containers::early_string, locals};
+use crate::heap::reader::Window;
+use crate::pyframes::FrameReader;
+use crate::pyframes::layout::body;
+use crate::recording::{Origin, is_installed};
+use crate::target::Memory;
+use crate::target::ranges::Ranges;
+use std::ops::Range;
+
+struct Module {
+    name: String,
+    origin: Origin,
+    object: Id,
+    dict: Id,
+}
+
+struct Frame {
+    name: String,
+    origin: Origin,
+    slots: Vec<(Option<String>, Id)>,
+}
+
+fn origin_of(file: Option<&str>) -> Origin {
+    if file.is_some_and(|file| !is_installed(file)) { Origin::User } else { Origin::Library }
+}
+
+fn modules(graph: &Graph) -> Vec<Module> {
+    let (memory, layout) = (&graph.memory, graph.layout());
+    let read = |object: Id| {
+        let dict = memory.peek(graph.address(object), layout.header() + body::MODULE_DICT);
+        let name = early_string(memory, layout, dict, "__name__")?;
+        let origin = if name == "__main__" {
+            Origin::User
+        } else {
+            origin_of(early_string(memory, layout, dict, "__file__").as_deref())
+        };
+        Some(Module { name, origin, object, dict: graph.resolve(dict)? })
+    };
+    let mut modules: Vec<_> =
+        (0..graph.blocks.count).filter(|&id| graph.shape_of(id) == Some(Shape::Module)).filter_map(read).collect();
+    modules.sort_by_key(|module| (module.name != "__main__", module.name.len()));
+    modules
+}
+
+/// Each thread's, outermost first.
+fn frames(graph: &Graph) -> Vec<Frame> {
+    let (memory, mut reader) = (&graph.memory, FrameReader::default());
+    let mut frames = Vec::new();
+    for thread in FrameReader::threads(memory, graph.runtime) {
+        let activations = reader.read(memory, graph.runtime, thread).0;
+        for frame in activations.into_iter().flat_map(|activation| activation.frames).rev() {
+            let slots = locals::of_frame(memory, graph.layout(), frame.addresses).into_iter();
+            let slots = slots.filter_map(|(name, pointer)| {
+                Some((name, graph.resolve(pointer).filter(|&id| graph.type_of(id).is_some())?))
+            });
+            let (name, origin) = (format!("{}.<locals>", frame.function.name), origin_of(Some(&frame.function.file)));
+            frames.push(Frame { name, origin, slots: slots.collect() });
+        }
+    }
+    frames
+}
+
+/// Also returns how many objects turned out to have been freed meanwhile.
+pub fn grow<'g, 'a>(graph: &'g Graph<'a>, stacks: &Ranges) -> (Tree<'g, 'a>, u64) {
+    let (mut tree, modules, frames) = (Tree::new(graph), modules(graph), frames(graph));
+    // No path leads through another module.
+    modules.iter().flat_map(|module| [module.object, module.dict]).for_each(|id| tree.reserve(id));
+    let mut frame_groups = rustc_hash::FxHashMap::default();
+    for origin in [Origin::User, Origin::Library] {
+        let most = if origin == Origin::User { Level::Plain } else { Level::Alias };
+        for module in modules.iter().filter(|module| module.origin == origin) {
+            let group = tree.add_group(module.name.clone(), origin, false);
+            [module.object, module.dict].into_iter().for_each(|id| tree.release(id));
+            tree.add_root(group, "", module.object);
+            if tree.is_unclaimed(module.dict) {
+                tree.adopt(module.object, module.dict);
+            }
+        }
+        tree.spread(most);
+        for frame in frames.iter().filter(|frame| frame.origin == origin) {
+            let group =
+                *frame_groups.entry(&frame.name).or_insert_with(|| tree.add_group(frame.name.clone(), origin, false));
+            for (name, id) in frame.slots.iter().filter_map(|(name, id)| Some((name.as_ref()?, *id))) {
+                // A parameter is better named through its model, if that turns up.
+                if graph.shape_of(id) != Some(Shape::TorchParameter)
+                    || !tree.is_unclaimed(id)
+                    || origin == Origin::Library
+                {
+                    tree.add_root(group, &format!(".{name}"), id);
+                    tree.spread_new(|tree, from, to| tree.level(from, to) <= most);
+                }
+            }
+        }
+        tree.spread(Level::Alias);
+    }
+    tree.spread(Level::Owned);
+
+    let unreached = garbage::sort(&tree);
+    unreached.cycles.iter().chain(&unreached.freed).for_each(|&id| tree.reserve(id));
+    for frame in &frames {
+        for (name, id) in frame.slots.iter().filter(|(_, id)| tree.is_unclaimed(*id)).collect::<Vec<_>>() {
+            tree.add_root(frame_groups[&frame.name], &format!(".{}", name.as_deref().unwrap_or("<temporary>")), *id);
+        }
+    }
+    tree.spread(Level::Owned);
+    add_native_roots(&mut tree, stacks);
+
+    let mut add_rest = |name: &str, origin, ids: &mut dyn Iterator<Item = Id>| {
+        let group = tree.add_group(name.into(), origin, true);
+        for id in ids {
+            tree.release(id);
+            tree.add_root(group, "", id);
+            tree.spread_new(|tree, from, to| tree.level(from, to) < Level::Doubtful);
+        }
+    };
+    add_rest("[unreachable cycles]", Origin::Garbage, &mut unreached.cycles.iter().copied());
+    add_rest("[no holder found]", Origin::Unknown, &mut (0..graph.blocks.count));
+    (tree, unreached.freed.len() as u64)
+}
+
+fn add_native_roots(tree: &mut Tree, stacks: &Ranges) {
+    let graph = tree.graph;
+    let memory = graph.memory.memory;
+    let mut window = Window::new(&memory);
+    let mut pointed_to = |ranges: Vec<Range<u64>>| {
+        let mut ids = Vec::new();
+        ranges.into_iter().for_each(|range| {
+            window.scan(range, &memory.footprint.anonymous, |_, word| ids.extend(graph.resolve(word)))
+        });
+        ids
+    };
+    let mut roots = Vec::new();
+    for module in memory.modules.iter() {
+        let name = if module.id == graph.runtime.module.id {
+            "[the interpreter]".into()
+        } else {
+            format!("[variables of {}]", module.name())
+        };
+        roots.push((tree.add_group(name, Origin::Native, true), pointed_to(module.data_ranges().collect())));
+    }
+    // Libraries get their own native structures before an object's stale pointer can wander into them.
+    let is_native = |id: Id| graph.kind(id) == Kind::Raw;
+    for (group, ids) in &roots {
+        ids.iter().filter(|&&id| is_native(id)).for_each(|&id| tree.add_root(*group, "", id));
+    }
+    tree.spread_new(|_, _, to| is_native(to));
+    roots.push((
+        tree.add_group("[native calls in progress]".into(), Origin::Native, true),
+        pointed_to(stacks.iter().collect()),
+    ));
+    tree.spread(Level::Doubtful);
+    for (group, ids) in roots {
+        ids.into_iter().for_each(|id| tree.add_root(group, "", id));
+        tree.spread_new(|_, _, _| true);
+    }
+}

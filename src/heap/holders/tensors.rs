@@ -1,0 +1,100 @@
+//! PyTorch's tensors, by name.
+
+use super::names::Namer;
+use super::outline::Outline;
+use super::tree::{IN_GRAPH, IN_OPTIMIZER, Tree};
+use crate::heap::blocks::Id;
+use crate::heap::graph::{Graph, Kind};
+use crate::heap::python::types::Shape;
+use crate::recording::{self, Account, Tally, TensorRole};
+use crate::torch::{Class, Storage, Tensor};
+use rustc_hash::FxHashMap;
+
+const MOST_LISTED: usize = 10_000;
+
+pub struct Found {
+    pub id: Id,
+    tensor: Tensor,
+    storage: Storage,
+    /// The storage's bytes, for the one tensor that counts them.
+    bytes: u64,
+    /// Of a storage of which all its tensors together use little, the rest.
+    pub pinned: u64,
+}
+
+/// Largest first. Also returns a warning, if this PyTorch is not understood.
+pub fn find(tree: &Tree) -> (Vec<Found>, Option<String>) {
+    let graph: &Graph = tree.graph;
+    let (mut found, mut strange, mut by_storage) = (Vec::<Found>::new(), 0, FxHashMap::<u64, (usize, u64)>::default());
+    for &id in tree.order.iter().filter(|&&id| graph.kind(id) == Kind::Torch(Class::Tensor)) {
+        let Some(tensor) = Tensor::read(&graph.memory, graph.address(id)) else {
+            strange += 1;
+            continue;
+        };
+        let is_storage = graph.resolve(tensor.storage).is_some_and(|id| graph.kind(id) == Kind::Torch(Class::Storage));
+        let Some(storage) = is_storage.then(|| Storage::read(&graph.memory, tensor.storage)).flatten() else {
+            continue;
+        };
+        let (first, used) = by_storage.entry(tensor.storage).or_insert((found.len(), 0));
+        // A view keeps its base alive, which is no use of it.
+        let is_base =
+            tree.parent_block(id).is_some_and(|parent| graph.kind(parent) == Kind::Torch(Class::GradientInfo))
+                && *first != found.len();
+        *used = used.saturating_add(if is_base { 0 } else { tensor.bytes() });
+        let bytes = if *first == found.len() && storage.data != 0 { storage.bytes } else { 0 };
+        found.push(Found { id, tensor, storage, bytes, pinned: 0 });
+    }
+    for (first, used) in by_storage.into_values() {
+        let owner = &mut found[first];
+        owner.pinned = if owner.storage.is_on_host() && used <= owner.bytes / 4 { owner.bytes - used } else { 0 };
+    }
+    // Those that are made and freed while we read are no reason to doubt.
+    let warning = (strange > 4 * found.len()).then(|| {
+        format!("This build of PyTorch is not understood: {strange} tensors could not be read. Their data counts as other malloc blocks.")
+    });
+    found.sort_by_key(|it| std::cmp::Reverse(it.storage.bytes));
+    (found, warning)
+}
+
+pub fn listed(found: &[Found]) -> impl Iterator<Item = Id> {
+    found.iter().take(MOST_LISTED).map(|it| it.id)
+}
+
+pub fn describe(tree: &Tree, found: &[Found], namer: &mut Namer, outline: &Outline, account: &mut Account) {
+    let shape_above = |id: Id| tree.parent_block(id).and_then(|parent| tree.graph.shape_of(parent));
+    for (index, it) in found.iter().enumerate() {
+        let flags = tree.marks[it.id as usize].flags;
+        let role = match () {
+            _ if shape_above(it.id) == Some(Shape::TorchParameter) => TensorRole::Parameter,
+            _ if namer.is_gradient(it.id) => TensorRole::Gradient,
+            _ if flags & IN_GRAPH != 0 => TensorRole::SavedForBackward,
+            _ if flags & IN_OPTIMIZER != 0 => TensorRole::OptimizerState,
+            _ => TensorRole::Other,
+        };
+        let device = it.storage.device_name();
+        *account.tensor_totals.entry((device.clone(), role)).or_default() += Tally { count: 1, bytes: it.bytes };
+        if index >= MOST_LISTED {
+            continue;
+        }
+        let mut name_of = |id: Id| namer.path(id).map(|(group, steps)| format!("{group}{steps}"));
+        let name = name_of(it.id).unwrap_or_else(|| account.path(outline.holder_of(it.id) as u32));
+        let mut line = std::iter::successors(Some(it.id), |&id| tree.parent_block(id)).take(16);
+        let module = line.find(|&id| tree.graph.shape_of(id) == Some(Shape::TorchModule)).and_then(&mut name_of);
+        let remark = match role {
+            TensorRole::SavedForBackward => " (saved for backward)",
+            _ if namer.path(it.id).is_none() || namer.place(it.id).is_opaque => " (inside it)",
+            _ => "",
+        };
+        let short = |name: String| name.strip_prefix("__main__.").map_or(name.clone(), str::to_owned);
+        let (shape, dtype) = (it.tensor.shape.clone(), it.tensor.dtype_name());
+        account.tensors.push(recording::Tensor {
+            name: short(name) + remark,
+            device,
+            shape,
+            dtype,
+            bytes: it.bytes,
+            role,
+            module: module.map(short),
+        });
+    }
+}

@@ -1,0 +1,188 @@
+//! Gives every block one holder: the one on the path that a person would most likely name it by.
+//!
+//! Blocks are claimed breadth first, from the user's own variables before libraries', and along sure edges before
+//! doubtful ones, so that a stale pointer in native memory never takes what a variable holds.
+
+use crate::heap::blocks::Id;
+use crate::heap::graph::{Graph, Kind};
+use crate::heap::python::types::Shape;
+use crate::recording::Origin;
+use crate::torch::Class;
+
+const UNCLAIMED: u32 = u32::MAX;
+/// Set aside for later, whatever points to it.
+const RESERVED: u32 = u32::MAX - 1;
+const ROOT: u32 = 1 << 31;
+
+/// How sure and how telling an edge is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Level {
+    Plain,
+    /// A second way to a model's parameters, such as through their optimizer.
+    Alias,
+    Autograd,
+    /// From an object to a native block.
+    Owned,
+    /// Any word in a native block.
+    Doubtful,
+}
+
+/// Where paths start: a module, a frame, a library's variables.
+pub struct Group {
+    pub name: String,
+    pub origin: Origin,
+    /// What it holds is not told apart by path.
+    pub is_flat: bool,
+}
+
+pub struct Root {
+    pub group: usize,
+    pub step: String,
+}
+
+pub enum Parent<'a> {
+    Block(Id),
+    Root(&'a Root),
+}
+
+/// What lies on the path to a block.
+#[derive(Clone, Copy, Default)]
+pub struct Marks {
+    pub depth: u8,
+    pub flags: u8,
+}
+
+pub const IN_MODULE: u8 = 1;
+pub const IN_OPTIMIZER: u8 = 2;
+pub const IN_GRAPH: u8 = 4;
+
+pub struct Tree<'g, 'a> {
+    pub graph: &'g Graph<'a>,
+    pub groups: Vec<Group>,
+    roots: Vec<Root>,
+    /// Variables that refer to a block which has another holder: their group, and the block.
+    pub shared: Vec<(usize, Id)>,
+    parents: Vec<u32>,
+    pub marks: Vec<Marks>,
+    /// Parents come before their children.
+    pub order: Vec<Id>,
+    expanded: usize,
+    deferred: Vec<(Id, Id)>,
+}
+
+impl<'g, 'a> Tree<'g, 'a> {
+    pub fn new(graph: &'g Graph<'a>) -> Self {
+        let count = graph.kinds.len();
+        let (groups, roots, shared, deferred) = Default::default();
+        let (parents, marks) = (vec![UNCLAIMED; count], vec![Marks::default(); count]);
+        Self { graph, groups, roots, shared, parents, marks, order: Vec::with_capacity(count), expanded: 0, deferred }
+    }
+
+    pub fn add_group(&mut self, name: String, origin: Origin, is_flat: bool) -> usize {
+        self.groups.push(Group { name, origin, is_flat });
+        self.groups.len() - 1
+    }
+
+    pub fn parent(&self, id: Id) -> Option<Parent<'_>> {
+        match self.parents[id as usize] {
+            UNCLAIMED | RESERVED => None,
+            root if root & ROOT != 0 => Some(Parent::Root(&self.roots[(root & !ROOT) as usize])),
+            block => Some(Parent::Block(block)),
+        }
+    }
+
+    pub fn parent_block(&self, id: Id) -> Option<Id> {
+        Some(self.parents[id as usize]).filter(|parent| parent & ROOT == 0)
+    }
+
+    pub fn is_unclaimed(&self, id: Id) -> bool {
+        self.parents[id as usize] == UNCLAIMED && self.graph.kind(id) != Kind::Free
+    }
+
+    pub fn reserve(&mut self, id: Id) {
+        if self.is_unclaimed(id) {
+            self.parents[id as usize] = RESERVED;
+        }
+    }
+
+    pub fn release(&mut self, id: Id) {
+        if self.parents[id as usize] == RESERVED {
+            self.parents[id as usize] = UNCLAIMED;
+        }
+    }
+
+    pub fn add_root(&mut self, group: usize, step: &str, id: Id) {
+        if !self.is_unclaimed(id) {
+            return self.shared.extend((!self.groups[group].is_flat).then_some((group, id)));
+        }
+        if self.roots.last().is_none_or(|last| last.group != group || last.step != step) {
+            self.roots.push(Root { group, step: step.into() });
+        }
+        self.claim(id, ROOT | (self.roots.len() as u32 - 1), Marks::default());
+    }
+
+    pub fn adopt(&mut self, parent: Id, id: Id) {
+        self.claim(id, parent, self.marks[parent as usize]);
+    }
+
+    fn claim(&mut self, id: Id, parent: u32, above: Marks) {
+        let own = match (self.graph.kind(id), self.graph.shape_of(id)) {
+            (Kind::Torch(Class::Node), _) => IN_GRAPH,
+            (_, Some(Shape::TorchModule)) => IN_MODULE,
+            (_, Some(Shape::TorchOptimizer)) => IN_OPTIMIZER,
+            _ => 0,
+        };
+        self.marks[id as usize] = Marks { depth: above.depth.saturating_add(1), flags: above.flags | own };
+        self.parents[id as usize] = parent;
+        self.order.push(id);
+    }
+
+    pub fn level(&self, from: Id, to: Id) -> Level {
+        let flags = self.marks[from as usize].flags;
+        match (self.graph.kind(from), self.graph.kind(to)) {
+            (Kind::Raw, Kind::Torch(Class::Node | Class::Tensor)) if self.is_in_node(from) => Level::Autograd,
+            (Kind::Raw, _) => Level::Doubtful,
+            (_, Kind::Torch(Class::Node)) | (Kind::Torch(Class::Node), Kind::Torch(Class::Tensor) | Kind::Raw) => {
+                Level::Autograd
+            }
+            (Kind::Torch(Class::Node), _) | (Kind::Torch(_), Kind::Object(_)) => Level::Doubtful,
+            (_, Kind::Raw) => Level::Owned,
+            _ => match self.graph.shape_of(to) {
+                Some(Shape::TorchOptimizer) => Level::Alias,
+                Some(Shape::TorchParameter) if flags & IN_MODULE == 0 => Level::Alias,
+                _ => Level::Plain,
+            },
+        }
+    }
+
+    /// Such as a node's list of the next nodes.
+    fn is_in_node(&self, id: Id) -> bool {
+        self.parent_block(id).is_some_and(|parent| self.graph.kind(parent) == Kind::Torch(Class::Node))
+    }
+
+    /// Claims all that the new roots lead to, and that edges which were passed over lead to, up to this level.
+    pub fn spread(&mut self, most: Level) {
+        let allows = |tree: &Self, from, to| tree.level(from, to) <= most;
+        for (from, to) in std::mem::take(&mut self.deferred) {
+            self.follow(from, to, allows);
+        }
+        self.spread_new(allows);
+    }
+
+    /// The same from the new roots alone.
+    pub fn spread_new(&mut self, allows: impl Fn(&Self, Id, Id) -> bool + Copy) {
+        while let Some(&from) = self.order.get(self.expanded) {
+            self.expanded += 1;
+            self.graph.edges(from).iter().for_each(|&to| self.follow(from, to, allows));
+        }
+    }
+
+    #[inline]
+    fn follow(&mut self, from: Id, to: Id, allows: impl Fn(&Self, Id, Id) -> bool) {
+        match self.parents[to as usize] {
+            UNCLAIMED if allows(self, from, to) => self.adopt(from, to),
+            UNCLAIMED => self.deferred.push((from, to)),
+            _ => {}
+        }
+    }
+}

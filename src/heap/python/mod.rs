@@ -1,0 +1,6 @@
+//! CPython's objects, one at a time.
+
+pub mod containers;
+pub mod locals;
+pub mod pools;
+pub mod types;

@@ -1,0 +1,91 @@
+//! Names the memory that no understood allocator hands out: files, shared memory, and libraries' own mappings.
+
+use super::reader::{Gentle, Window};
+use crate::recording::Part;
+use crate::target::maps::Mapping;
+use crate::target::modules::{Module, Modules};
+use crate::target::ranges::Ranges;
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+pub type Regions = BTreeMap<(Part, String), u64>;
+
+pub fn add(regions: &mut Regions, part: Part, name: impl Into<String>, bytes: u64) {
+    if bytes > 0 {
+        *regions.entry((part, name.into())).or_default() += bytes;
+    }
+}
+
+/// Every module's variables, in whole pages.
+pub fn static_data(modules: &Modules) -> Ranges {
+    let pages = |range: Range<u64>| range.start & !4095..range.end.saturating_add(4095) & !4095;
+    modules.iter().flat_map(|module| module.data_ranges()).map(pages).collect()
+}
+
+/// Adds the modules' variables, and every mapping that is not anonymous.
+pub fn add_files(memory: Gentle, statics: &Ranges, regions: &mut Regions) {
+    let (footprint, mut owner) = (memory.footprint, String::new());
+    for mapping in &footprint.mappings {
+        let (path, module) =
+            (mapping.path.to_string_lossy(), memory.modules.iter().find(|module| module.is_behind(mapping)));
+        let module = module.filter(|_| mapping.inode != 0);
+        owner = module.map_or(owner, |module| module.name());
+        let written = |range| footprint.anonymous.bytes_in(range);
+        let variables: u64 = statics.within(mapping.range.clone()).map(written).sum();
+        add(regions, Part::StaticData, &owner, variables);
+        let rest = footprint.present.bytes_in(mapping.range.clone()) - variables;
+        match () {
+            _ if mapping.is_anonymous() => {
+                add(regions, Part::Libraries, "the kernel", rest + variables - written(mapping.range.clone()))
+            }
+            _ if path.starts_with("/memfd:memattach") => add(regions, Part::Probes, "", rest),
+            _ if module.is_some() => add(regions, Part::Libraries, &owner, rest),
+            _ if mapping.is_shared_memory() || mapping.inode == 0 => add(regions, Part::SharedMemory, path, rest),
+            _ => add(regions, Part::MappedFiles, path, rest),
+        }
+    }
+}
+
+/// The module that has replaced the C library's `malloc`, or a C library that is not glibc.
+pub fn other_allocator(modules: &Modules, has_glibc: bool) -> Option<String> {
+    let symbol = modules.symbol_finder();
+    let has = |module: &Module, name| symbol(module, name).is_some_and(|found| module.code.contains(&found.address));
+    let is_system = |module: &Module| has(module, "__libc_start_main") || has(module, "_dl_debug_state");
+    let allocators = || modules.iter().filter(|module| has(module, "malloc") && has(module, "free"));
+    allocators()
+        .find(|module| !is_system(module))
+        .or_else(|| allocators().next().filter(|_| !has_glibc))
+        .map(|module| module.name())
+}
+
+/// Adds the anonymous memory that is `left`, by its name or by the library whose variables point into it.
+pub fn add_leftovers(memory: Gentle, left: &Ranges, allocator: Option<&str>, regions: &mut Regions) {
+    let mappings: Vec<&Mapping> =
+        memory.footprint.mappings.iter().filter(|it| left.bytes_in(it.range.clone()) > 0).collect();
+    // For each, the offset of the lowest pointer into it, and whose that is.
+    let mut owners: Vec<Option<(u64, &Module)>> = vec![None; mappings.len()];
+    let mut window = Window::new(&memory);
+    for module in memory.modules.iter().filter(|_| allocator.is_none()) {
+        let mut note = |_, pointer: u64| {
+            let index = mappings.partition_point(|mapping| mapping.range.end <= pointer);
+            let is_free_ground = || left.contains(pointer) || !memory.footprint.present.contains(pointer);
+            if mappings.get(index).is_some_and(|it| it.range.start <= pointer)
+                && is_free_ground()
+                && owners[index].is_none_or(|(lowest, _)| pointer < lowest)
+            {
+                owners[index] = Some((pointer, module));
+            }
+        };
+        module.data_ranges().for_each(|range| window.scan(range, &memory.footprint.anonymous, &mut note));
+    }
+    for (mapping, owner) in mappings.into_iter().zip(owners) {
+        let (path, bytes) = (mapping.path.to_string_lossy(), left.bytes_in(mapping.range.clone()));
+        match (path.strip_prefix("[anon:"), allocator, owner) {
+            (Some(name), ..) => add(regions, Part::LibraryMappings, name.trim_end_matches(']'), bytes),
+            _ if mapping.executable => add(regions, Part::LibraryMappings, "generated code", bytes),
+            (_, Some(allocator), _) => add(regions, Part::OtherAllocator, allocator, bytes),
+            (_, _, Some((_, module))) => add(regions, Part::LibraryMappings, module.name(), bytes),
+            _ => add(regions, Part::Unexplained, "", bytes),
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! Goes through the anonymous memory outside the arenas, page by page, for what has no list to be found by:
+//! chunks with mappings of their own, pymalloc's pools, and threads' stacks.
+
+use super::blocks::{Census, Source};
+use super::glibc::mapped_chunk;
+use super::python::pools::{self, Pool};
+use super::reader::Gentle;
+use crate::pyframes::layout::Layout;
+use crate::recording::Tally;
+use crate::target::maps;
+use crate::target::memory::word;
+use crate::target::ranges::Ranges;
+use crate::target::{Memory, PAGE};
+use std::ops::Range;
+
+/// After this many pages that were nothing, only one in so many is looked at in a row of them.
+const PATIENCE: u64 = 200_000;
+const HURRIED_STEP: u64 = 64 * PAGE;
+const LARGEST_STACK: u64 = 256 << 20;
+
+#[derive(Default)]
+pub struct Swept {
+    pub mapped: Ranges,
+    pub mapped_chunks: Tally,
+    pub pools: Ranges,
+    pub live_in_pools: Tally,
+    pub stacks: Vec<Range<u64>>,
+}
+
+pub fn sweep(memory: Gentle, pages: &Ranges, has_glibc: bool, python: Option<&Layout>, census: &mut Census) -> Swept {
+    let mappings = &memory.footprint.mappings;
+    let private: Ranges = mappings.iter().filter(|it| it.is_anonymous()).map(|it| it.range.clone()).collect();
+    let (pool_size, arena_size) = python.filter(|layout| !layout.free_threaded).map_or((0, 0), Layout::pool_and_arena);
+    let mut swept = Swept::default();
+    // The end of the last thing that was recognised, and of the last pool.
+    let (mut at, mut known_end, mut pool_end, mut misses) = (0, 0, 0, 0);
+    let mut page = [0; PAGE as usize];
+    for run in pages.iter() {
+        at = run.start.max(at);
+        while at < run.end {
+            // Where pools lie, their first bytes are enough.
+            let is_aligned = pool_size > 0 && at % pool_size == 0;
+            let length = memory.read_some(at, &mut page[..if at == pool_end { pools::HEADER } else { PAGE } as usize]);
+            let bytes = &page[..length];
+            let fits = |length: &u64| has_glibc && private.run_at(at).is_some_and(|around| at + length <= around.end);
+            at = if let Some(pool) = is_aligned.then(|| Pool::parse(bytes, pool_size)).flatten() {
+                swept.live_in_pools += Tally { count: pool.live, bytes: pool.live * pool.block_size };
+                if pool.live > 0 {
+                    census.add(Source::Pool, at + pools::HEADER, pool.block_size, pool.carved);
+                }
+                swept.pools.push(at..at + pool_size);
+                pool_end = at + pool_size;
+                pool_end
+            } else if let Some(length) = mapped_chunk(bytes).filter(fits) {
+                swept.mapped_chunks += Tally { count: 1, bytes: length };
+                census.add(Source::Mapped, at + 16, length, 1);
+                swept.mapped.push(at..at + length);
+                at + length
+            } else if ends_a_stack(bytes, at) {
+                let start = maps::find(mappings, at).map_or(at, |mapping| mapping.range.start);
+                swept.stacks.push(start.max(known_end).max(at.saturating_sub(LARGEST_STACK))..at + PAGE);
+                at + PAGE
+            } else if at == known_end && at - pool_end < arena_size && bytes.iter().all(|&byte| byte == 0) {
+                // A huge page has made the rest of an arena resident before its use.
+                swept.pools.push(at..at + PAGE);
+                at + PAGE
+            } else {
+                misses += 1;
+                at = if misses > PATIENCE && at - known_end > HURRIED_STEP {
+                    (at + 1).next_multiple_of(HURRIED_STEP)
+                } else {
+                    at + PAGE
+                };
+                continue;
+            };
+            known_end = at;
+        }
+    }
+    swept
+}
+
+/// A thread's control block lies atop its stack, and starts with pointers to itself.
+fn ends_a_stack(page: &[u8], address: u64) -> bool {
+    (0..PAGE).step_by(64).any(|at| {
+        word(page, at) == address + at && word(page, at + 16) == address + at && word(page, at + 8) != address + at
+    })
+}

@@ -1,0 +1,44 @@
+//! The two moments at which a thread waits for more than a sample: the program's end, and an `execve`.
+
+use super::Channel;
+use crate::probe::layout::channel::*;
+use crate::sys;
+use std::sync::atomic::Ordering::SeqCst;
+
+const IN_TEARDOWN: u64 = 2;
+
+impl Channel {
+    /// Whether the thread that ends the program is to wait. Turning this off lets it go.
+    pub fn hold_at_end(&self, on: bool) {
+        self.words.u32(PULSE).store(on.into(), SeqCst);
+        sys::futex_wake(self.words.u32(PULSE));
+    }
+
+    /// That thread only waits for as long as this is called many times a second.
+    pub fn pulse(&self) {
+        let _ =
+            self.words.u32(PULSE).fetch_update(SeqCst, SeqCst, |beat| (beat != 0).then(|| beat.wrapping_add(1).max(1)));
+    }
+
+    /// While a thread waits at the end: whether that is before an interpreter has torn down.
+    pub fn held_end(&self) -> Option<bool> {
+        (self.get(EXITED) != 0 && self.get(LEFT) == 0).then(|| self.get(EXITED) == IN_TEARDOWN)
+    }
+
+    pub fn follow_exec(&self, on: bool) {
+        self.words.u64(FOLLOWS_EXEC).store(on.into(), SeqCst);
+    }
+
+    /// The thread that waits to make an `execve`, and where its path is. Each is given once.
+    pub fn take_exec(&self) -> Option<(i32, u64)> {
+        let path =
+            (self.get(EXEC_PATH) != 0).then(|| self.words.u64(EXEC_PATH).swap(0, SeqCst)).filter(|&path| path != 0)?;
+        Some((self.words.u32(EXEC_TID).load(SeqCst) as i32, path)).filter(|&(tid, _)| tid > 0)
+    }
+
+    pub fn allow_exec(&self, tid: i32) {
+        if self.words.u32(EXEC_TID).compare_exchange(tid as u32, 0, SeqCst, SeqCst).is_ok() {
+            sys::futex_wake(self.words.u32(EXEC_TID));
+        }
+    }
+}

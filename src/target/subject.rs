@@ -1,0 +1,65 @@
+//! What can be examined: a live process, or what is left of one.
+
+use super::elf::Elf;
+use super::files::Files;
+use super::footprint::Footprint;
+use super::maps::Mapping;
+use super::{Memory, Process};
+use std::fs::File;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+pub trait Subject: Send + Sync {
+    /// As [`Memory::read_some`].
+    fn read(&self, at: u64, into: &mut [u8]) -> usize;
+
+    fn files(&self) -> &Files;
+
+    /// An entry of the auxiliary vector, such as `AT_ENTRY`.
+    fn auxiliary(&self, key: u64) -> Option<u64>;
+
+    /// The file behind a module's `code`, if one can be found that starts with the bytes that were `loaded`.
+    fn open_module(&self, path: &Path, code: &Mapping, loaded: &[u8]) -> Option<Elf>;
+
+    fn footprint(&self) -> io::Result<Footprint>;
+}
+
+impl Memory for Arc<dyn Subject> {
+    fn read_some(&self, at: u64, into: &mut [u8]) -> usize {
+        self.read(at, into)
+    }
+}
+
+/// A live process together with the way to its files.
+pub struct Target {
+    pub process: Process,
+    pub files: Files,
+}
+
+impl Subject for Target {
+    fn read(&self, at: u64, into: &mut [u8]) -> usize {
+        self.process.read_some(at, into)
+    }
+
+    fn files(&self) -> &Files {
+        &self.files
+    }
+
+    fn auxiliary(&self, key: u64) -> Option<u64> {
+        self.process.auxiliary(key)
+    }
+
+    fn open_module(&self, path: &Path, code: &Mapping, loaded: &[u8]) -> Option<Elf> {
+        let matching = |file: io::Result<File>| Elf::map(&file.ok()?).filter(|elf| elf.bytes().starts_with(loaded));
+        let link = format!("map_files/{:x}-{:x}", code.range.start, code.range.end);
+        // The last two reach deleted files. The mapping's own link needs CAP_SYS_ADMIN.
+        matching(self.files.open(path))
+            .or_else(|| matching(File::open(self.process.path(&link))))
+            .or_else(|| matching(File::open(self.process.path("exe"))).filter(|_| !loaded.is_empty()))
+    }
+
+    fn footprint(&self) -> io::Result<Footprint> {
+        Footprint::of(&self.process)
+    }
+}
