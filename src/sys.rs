@@ -6,6 +6,8 @@ use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::Pid;
 use std::fs::File;
 use std::io;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 use std::sync::atomic::{AtomicI32, AtomicU32, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
@@ -49,6 +51,31 @@ pub fn poll_stop(tid: Pid) -> Option<Stop> {
         _ if libc::WSTOPSIG(status) == libc::SIGTRAP | 0x80 => Stop::SystemCall,
         _ => Stop::Signal(libc::WSTOPSIG(status)),
     })
+}
+
+/// `None` in the child. Only for a process that has one thread.
+pub fn fork() -> nix::Result<Option<Pid>> {
+    let threads = crate::target::process::Status::read("/proc/self").map_or(1, |status| status.number("Threads"));
+    assert_eq!(threads, 1, "forked beside other threads");
+    // SAFETY: with no other thread, no lock is held and the child may do anything.
+    unsafe { nix::unistd::fork() }
+        .map(|side| if let nix::unistd::ForkResult::Parent { child } = side { Some(child) } else { None })
+}
+
+/// That child, or any, if it has ended. nix cannot tell of a death by a real-time signal.
+pub fn ended_child(pid: Option<Pid>, flags: WaitPidFlag) -> Option<(Pid, ExitStatus)> {
+    let (kind, id) = pid.map_or((libc::P_ALL, 0), |pid| (libc::P_PID, pid.as_raw() as u32));
+    // SAFETY: all zeros is a valid `siginfo_t`, and is what the two fields read as when no child has ended.
+    let (code, child, status) = unsafe {
+        let mut info: libc::siginfo_t = std::mem::zeroed();
+        libc::waitid(kind, id, &mut info, libc::WEXITED | libc::WNOHANG | flags.bits());
+        (info.si_code, Pid::from_raw(info.si_pid()), info.si_status())
+    };
+    match code {
+        libc::CLD_EXITED => Some((child, ExitStatus::from_raw(status << 8))),
+        libc::CLD_KILLED | libc::CLD_DUMPED => Some((child, ExitStatus::from_raw(status))),
+        _ => None,
+    }
 }
 
 /// Fails only for a thread that has ended.

@@ -48,10 +48,10 @@ pub struct Options {
 
 pub enum Start {
     Attach(Box<Session>),
-    /// A child of ours, which runs its program once it is traced, if it is to be.
+    /// A child of ours, which runs its program when `gate` is closed. Without one, it is not traced for its start.
     Launch {
         pid: i32,
-        is_traced: bool,
+        gate: Option<std::io::PipeWriter>,
     },
 }
 
@@ -272,7 +272,7 @@ impl<'scope> Family<'scope, '_> {
                 let planted = session.plant(house, None)?;
                 self.spawn(house.root, move || house.record(house.root, Some(planted)));
             }
-            Start::Launch { pid, is_traced: true } => self.spawn(pid, move || house.follow(pid, || {})),
+            Start::Launch { pid, gate: Some(gate) } => self.spawn(pid, move || house.follow(pid, || drop(gate))),
             Start::Launch { .. } => {}
         }
         Ok(())

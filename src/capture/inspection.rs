@@ -15,12 +15,15 @@ use crate::target::stop::{Thread, while_one_is_stopped, while_stopped};
 use crate::target::{Memory, Process};
 use crate::unwind::{Registers, Symbolizer, Unwinder};
 use anyhow::{Context, Result};
+use std::fs::File;
 use std::sync::PoisonError;
 use std::time::{Duration, SystemTime};
 
 /// A further process with less memory of its own is accounted for without its objects, which are mostly its parent's.
 const SMALLEST_OWN: u64 = 96 << 20;
-const MOST_THREADS: usize = 512;
+pub const MOST_THREADS: usize = 512;
+
+pub const CORE_IS_PARTIAL: &str = "The core could not be written whole";
 
 /// A thread whose registers are known.
 pub struct Standing {
@@ -161,12 +164,9 @@ impl Inspection {
         self.scene.identity()
     }
 
-    /// With `pauses`, the process stands still meanwhile, and `also` is called before it goes on.
-    pub fn take(
-        self,
-        pauses: bool,
-        mut also: impl FnMut(&Modules, &Process, &[Thread]) -> Result<()> + Send,
-    ) -> Result<Vec<Record>> {
+    /// With `pauses`, or a file for its `core`, the process stands still meanwhile.
+    pub fn take(mut self, pauses: bool, core: Option<&File>) -> Result<Vec<Record>> {
+        let pauses = pauses || core.is_some();
         let (Scene { target, modules, python, .. }, identity) = (&self.scene, self.identity());
         let (process, python) = (&target.process, python.as_deref());
         let account =
@@ -175,7 +175,9 @@ impl Inspection {
         let ((account, threads), pause) = match pauses {
             true => while_stopped(process, |threads| {
                 let mut reader = reader();
-                also(modules, process, threads)?;
+                if let Some(Err(error)) = core.map(|file| crate::target::core::save(file, modules, process, threads)) {
+                    self.warnings.push(format!("{CORE_IS_PARTIAL}: {error}."));
+                }
                 Ok((account()?, threads.iter().map(|thread| reader.whole(standing(process, thread))).collect()))
             })?,
             false => ((account()?, reader().python_only()), Duration::ZERO),
@@ -206,25 +208,13 @@ fn account_of(stage: &Stage, samples: &Samples, house: &House) -> Option<Account
     let reads_objects = process.pid == house.root || is_alone || own() >= SMALLEST_OWN;
     let account =
         heap::take_account(&scene.modules, scene.python.as_deref(), samples, reads_objects.then(room)).ok()?;
-    Some(with_caveat(Account { time_ms, ..account }, process.has_memory()))
+    Some(with_caveat(Account { time_ms, ..account }, stage.is_intact()))
 }
 
 /// The account that ends a process's recording.
-pub fn close(stage: &Stage, ending: Ending, samples: &Samples, house: &House, outlet: &Outlet) {
-    let is_intact = || match ending {
-        Ending::Vanished | Ending::Replaced => false,
-        // Once Python has torn down, its objects are gone.
-        Ending::Exiting => stage.channel.held_end().is_some_and(|before_teardown| {
-            before_teardown
-                || stage.scene().python.as_ref().is_none_or(|python| !python.is_tearing_down(&stage.target.process))
-        }),
-        _ => true,
-    };
-    if let Some(account) = is_intact().then(|| account_of(stage, samples, house)).flatten() {
-        outlet.tell(
-            vec![Update::Account(Box::new(with_caveat(account, is_intact() || !stage.target.process.has_memory())))],
-            Vec::new(),
-        );
+pub fn close(stage: &Stage, samples: &Samples, house: &House, outlet: &Outlet) {
+    if let Some(account) = stage.is_intact().then(|| account_of(stage, samples, house)).flatten() {
+        outlet.tell(vec![Update::Account(Box::new(account))], Vec::new());
     }
 }
 

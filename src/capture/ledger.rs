@@ -93,12 +93,12 @@ impl<'a> Ledger<'a> {
         }
         let shares: FxHashMap<_, _> =
             survivors.into_iter().filter_map(|(id, range)| Some((id, self.weigher.weigh_new(range)?))).collect();
-        if shares.is_empty() || self.stage.ending().is_none() { shares } else { FxHashMap::default() }
+        if shares.is_empty() || self.stage.is_intact() { shares } else { FxHashMap::default() }
     }
 
     fn set_shares(&mut self, shares: Vec<(BlockId, f64)>) {
         // Pages that an exiting process has given back say nothing about what it held.
-        if !shares.is_empty() && self.stage.ending().is_none() {
+        if !shares.is_empty() && self.stage.is_intact() {
             shares.into_iter().for_each(|(id, share)| self.books.set_share(id, share));
         }
     }

@@ -3,6 +3,7 @@
 
 mod arrivals;
 mod attendants;
+mod autopsy;
 mod books;
 mod checkup;
 mod events;
@@ -27,8 +28,9 @@ mod territory;
 mod triggers;
 mod weigher;
 
+pub use autopsy::Autopsy;
 pub use checkup::{Check, Health, check_machine, check_process};
 pub use family::{Observer, Options, Start, record};
-pub use inspection::Inspection;
+pub use inspection::{CORE_IS_PARTIAL, Inspection};
 pub use session::{Probing, Session, host_name, rank};
 pub use triggers::{Triggers, await_trigger};

@@ -156,6 +156,20 @@ impl Stage {
         true
     }
 
+    /// Whether its memory is still as the program has left it: it runs on, or waits for us at its end.
+    pub fn is_intact(&self) -> bool {
+        // Once Python has torn down, its objects are gone.
+        let has_torn_down =
+            || self.scene().python.as_ref().is_some_and(|python| python.is_tearing_down(&self.target.process));
+        match self.ending() {
+            Some(Ending::Vanished | Ending::Replaced) => false,
+            Some(Ending::Exiting) => {
+                self.channel.held_end().is_some_and(|before_teardown| before_teardown || !has_torn_down())
+            }
+            _ => true,
+        }
+    }
+
     /// Why nothing that is read from the target from now on may be believed.
     pub fn ending(&self) -> Option<Ending> {
         let process = &self.target.process;

@@ -175,8 +175,8 @@ impl Planted {
         let warnings = leave(probes.as_mut(), process);
         let pauses = probes.iter().flat_map(|probes| &probes.pauses);
         outlet.tell(pauses.map(|pause| Update::Stop(pause.as_nanos() as u64)).collect(), warnings);
-        if let Some((ending, samples)) = ending.zip(samples.as_ref()).filter(|_| house.options.accounts) {
-            inspection::close(stage, ending, samples, house, outlet);
+        if let Some(samples) = samples.as_ref().filter(|_| house.options.accounts) {
+            inspection::close(stage, samples, house, outlet);
         }
         stage.channel.hold_at_end(false);
         ending.filter(|_| samples.is_some())

@@ -37,6 +37,9 @@ impl RawFrame {
         match frame {
             Woven::Python(frame) => Self::Python(frame.function.clone(), frame.line),
             Woven::Native(frame) => match modules.find(frame.address) {
+                Some(module) if crate::probe::is_probe_file(&module.path) => {
+                    Self::Fixed(FrameKind::Missing, "[memattach's probe]")
+                }
                 Some(module) => {
                     let bias = module.image().map_or(module.base, |image| image.bias);
                     Self::Native(module.clone(), frame.address.wrapping_sub(bias))

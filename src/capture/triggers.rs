@@ -1,7 +1,8 @@
 //! Decides when `watch` captures, and why a process died.
 
+use super::session::Session;
 use crate::analysis::units::bytes;
-use crate::recording::{Event, Limit};
+use crate::recording::{Band, Ending, Event, Interval, Limit, Progress, Record, Series, Update};
 use crate::target::Process;
 use crate::target::limits::Limits;
 use std::collections::VecDeque;
@@ -172,20 +173,37 @@ impl Watchman {
     }
 }
 
-/// Watches from `/proc` alone. Gives the reason to attach, or else the cause of its end; neither if `interrupted`.
+/// Watches from `/proc` alone. Gives the reason to attach, with the session brought up to date, or else a
+/// recording of what little was seen.
 pub fn await_trigger(
-    process: &Process,
+    session: &mut Session,
     triggers: &Triggers,
-    interrupted: impl Fn() -> bool,
-) -> Result<String, Option<Event>> {
-    let mut watchman = Watchman::new(process.pid);
-    while !interrupted() {
-        let rss = process.rss().ok_or_else(|| watchman.cause_of_death(process))?;
+    is_over: impl Fn() -> bool,
+) -> Result<String, Vec<Record>> {
+    let (identity, target, began) = (session.identity(), session.scene.target.clone(), Instant::now());
+    let (process, mut watchman) = (&target.process, Watchman::new(identity.pid));
+    let (rss_start, mut timeline) = (process.rss().unwrap_or(0), Series::<Interval>::default());
+    let mut progress = Progress { rss_start, rss_end: rss_start, ..Progress::default() };
+    while let Some(rss) = process.rss().filter(|_| !is_over()) {
+        (progress.elapsed_ms, progress.rss_end) = (began.elapsed().as_millis() as u64, rss);
+        timeline.push(progress.elapsed_ms, Interval { rss: Band::at(rss), ..Interval::default() });
         watchman.read(process.pid);
-        if let Some(reason) = watchman.reason(triggers, rss, false) {
+        if let Some(reason) = watchman.reason(triggers, rss, false)
+            && let Ok(Ok(current)) = Process::open(process.pid).map(Session::prepare)
+        {
+            *session = current;
             return Ok(reason);
         }
         std::thread::sleep(watchman.patience());
     }
-    Err(None)
+    let cause = process.rss().is_none().then(|| watchman.cause_of_death(process));
+    let mut updates = vec![
+        Update::Identity(identity),
+        Update::Ending(if cause.is_some() { Ending::Vanished } else { Ending::Interrupted }),
+    ];
+    updates.extend(timeline.buckets().iter().map(|&(time, interval)| Update::Interval(time, interval)));
+    updates.extend(cause.flatten().map(|event| Update::Event(progress.elapsed_ms, event)));
+    updates.extend(watchman.limit.map(Update::Limit).into_iter().chain([Update::Progress(progress)]));
+    let warning = Record::Warning("No trigger came in time, so with --attach-late only its RSS was followed.".into());
+    Err(updates.into_iter().map(|update| Record::Process(0, update)).chain([warning]).collect())
 }

@@ -1,8 +1,9 @@
 //! `memattach PID`
 
 use super::capture_folder::{self, CaptureFolder};
-use super::conclusion::{self, Stream};
+use super::conclusion;
 use super::progress::ProgressLine;
+use super::terminal::Stream;
 use super::{choice, values};
 use crate::capture::{self, Observer, Options, Probing, Session, Start};
 use crate::recording::Writer;
@@ -85,7 +86,7 @@ pub fn prepare(pid: i32) -> Result<Session> {
 }
 
 /// Puts the state of the target between an error's cause and its remedy.
-fn with_state(error: anyhow::Error, state: &str) -> anyhow::Error {
+pub fn with_state(error: anyhow::Error, state: &str) -> anyhow::Error {
     let message = format!("{error:#}");
     let (cause, remedy) = message.split_once('\n').unwrap_or((&message, ""));
     anyhow!("{cause}\n{}", format!("{state} {remedy}").trim_end())

@@ -2,6 +2,7 @@
 
 use super::values;
 use crate::analysis::Analysis;
+use crate::capture;
 use crate::recording::{self, Writer};
 use crate::report::{self, Format};
 use anyhow::{Result, anyhow, bail};
@@ -12,10 +13,11 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 pub const PAGE: &str = "report.html";
+const MOMENTS_KEPT: u64 = 5;
 const REPORTS: [(&str, Format); 3] =
     [("summary.json", Format::Json), (PAGE, Format::Html), ("flamegraph.svg", Format::Svg)];
 
-#[derive(clap::Args, Default)]
+#[derive(clap::Args, Clone, Default)]
 #[group(skip)]
 pub struct Arguments {
     /// The folder to write into [default: a new one, named after the program, its PID and the time]
@@ -27,8 +29,28 @@ pub struct Arguments {
     /// Replace a capture that is already in the folder
     #[arg(long)]
     overwrite: bool,
+    /// The further level for one of a launcher's ranks.
+    #[arg(skip)]
+    rank: Option<String>,
 }
 
+impl Arguments {
+    /// With a subfolder for our rank, if a launcher has given us one.
+    pub fn for_own_rank(&self) -> Self {
+        let rank = capture::rank(|name| std::env::var(name).ok());
+        Self { rank: rank.map(|rank| format!("{}-rank{rank}", plain(&capture::host_name()))), ..self.clone() }
+    }
+
+    pub fn in_new_folder(&self) -> Self {
+        Self { output: None, ..self.clone() }
+    }
+}
+
+pub fn is_rank_folder(folder: &Path) -> bool {
+    folder.to_string_lossy().rsplit_once("-rank").is_some_and(|(_, rank)| rank.parse::<u32>().is_ok())
+}
+
+#[derive(Clone)]
 pub struct CaptureFolder {
     pub path: PathBuf,
     /// The folders that we made, innermost first.
@@ -41,7 +63,7 @@ impl CaptureFolder {
     /// Makes the folder and an empty recording in it.
     pub fn claim(arguments: &Arguments, program: &str, pid: i32) -> Result<(Self, Writer)> {
         let mut path = arguments.output.clone().unwrap_or_else(|| default_name(program, pid));
-        path.extend(&arguments.tag);
+        path.extend(arguments.tag.iter().chain(&arguments.rank));
         let exists = |path: &Path| path.symlink_metadata().is_ok();
         let holds_capture =
             REPORTS.iter().map(|(name, _)| *name).chain([recording::FILE_NAME]).any(|name| exists(&path.join(name)));
@@ -92,23 +114,34 @@ impl CaptureFolder {
         give_to_caller(&self.recording());
         self.previous.iter().for_each(|previous| drop(fs::remove_file(previous)));
         let written =
-            REPORTS.map(|(name, format)| self.write(name, &report::render(analysis, format, &Default::default())));
+            REPORTS.map(|(name, format)| self.write(name, report::render(analysis, format, &Default::default())));
         written.into_iter().collect()
     }
 
-    pub fn write(&self, name: &str, content: &str) -> io::Result<()> {
+    /// Writes the reports of the recording so far, and keeps a copy of it and of the last few before.
+    pub fn keep_moment(&self, number: u64) -> Result<()> {
+        let name = |number: u64| format!("trigger-{number}.memattach");
+        self.write(&name(number), fs::read(self.recording())?)?;
+        number.checked_sub(MOMENTS_KEPT).into_iter().for_each(|old| drop(fs::remove_file(self.path.join(name(old)))));
+        Ok(self.write_reports(&Analysis::new(&recording::read(&self.recording())?))?)
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> io::Result<()> {
         let path = self.path.join(name);
         // Never through a link that someone has put there.
         let _ = fs::remove_file(&path);
         let mut file = File::options().write(true).create_new(true).mode(0o600).open(&path)?;
         give_to_caller(&path);
-        file.write_all(content.as_bytes()).inspect_err(|_| drop(fs::remove_file(&path)))
+        file.write_all(content.as_ref()).inspect_err(|_| drop(fs::remove_file(&path)))
     }
 }
 
+fn plain(name: &str) -> String {
+    name.replace(|c: char| !c.is_alphanumeric() && !".-".contains(c), "_")
+}
+
 fn default_name(program: &str, pid: i32) -> PathBuf {
-    let program: String =
-        program.chars().take(40).map(|c| if c.is_alphanumeric() || c == '.' { c } else { '_' }).collect();
+    let program: String = plain(program).chars().take(40).collect();
     let now = humantime::format_rfc3339_seconds(SystemTime::now()).to_string().replace(['-', ':'], "");
     let name = format!("memattach-{program}-{pid}-{now}");
     let mut names =

@@ -1,11 +1,10 @@
 //! How every capture ends: the files are written, and the summary is printed.
 
 use super::capture_folder::{CaptureFolder, PAGE};
-use super::terminal;
-pub use super::terminal::Stream;
+use super::terminal::{self, Stream};
 use crate::analysis::{Analysis, Selection};
-use crate::recording::{Recording, Writer};
-use crate::report::{self, Format, printable};
+use crate::recording::{Record, Recording, Writer};
+use crate::report::{self, Format};
 use anyhow::{Result, anyhow};
 
 pub fn conclude(folder: &CaptureFolder, mut writer: Writer, stream: Stream) -> Result<Recording> {
@@ -18,6 +17,19 @@ pub fn conclude(folder: &CaptureFolder, mut writer: Writer, stream: Stream) -> R
         let folder = folder.path.display();
         anyhow!("cannot write everything into {folder}: {error}\nThe process runs on as before. Make room, then try `memattach report` on that folder.")
     })?;
-    stream.print(&format!("Report: {}\n", printable(&folder.path.join(PAGE).to_string_lossy())))?;
+    stream.name_file("Report", &folder.path.join(PAGE))?;
     Ok(recording)
+}
+
+/// The same for a capture that was made all at once, or has failed.
+pub fn conclude_look(folder: CaptureFolder, mut writer: Writer, records: Result<Vec<Record>>) -> Result<Recording> {
+    match records {
+        // A failed write is tried again, and reported, with the rest.
+        Ok(records) => drop(writer.append(records)),
+        Err(error) => {
+            folder.abandon();
+            return Err(error);
+        }
+    }
+    conclude(&folder, writer, Stream::Output)
 }

@@ -1,11 +1,15 @@
 //! `memattach inspect`
 
 use super::attach::untouched;
-use super::capture_folder::{self, CaptureFolder};
+use super::capture_folder::{self, CaptureFolder, give_to_caller};
+use super::terminal::Stream;
 use super::{choice, conclusion};
-use crate::capture::Inspection;
+use crate::capture::{CORE_IS_PARTIAL, Inspection};
 use crate::target::Process;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow, ensure};
+use std::fs::{self, File};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  memattach inspect 1234", arg_required_else_help = true)]
@@ -17,6 +21,9 @@ pub struct Arguments {
     /// Hold the process still meanwhile, for an exact picture with native stacks. That takes seconds
     #[arg(long)]
     pause: bool,
+    /// Also write a core dump that gdb and `memattach core` open. The process is paused for that
+    #[arg(long, value_name = "FILE")]
+    save_core: Option<PathBuf>,
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
@@ -24,15 +31,23 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let failed = |error: anyhow::Error| untouched(error.context(format!("cannot inspect {pid}")));
     let inspection = Process::open(pid).map_err(Into::into).and_then(Inspection::open).map_err(failed)?;
     let identity = inspection.identity();
-    let (folder, mut writer) =
+    let (folder, writer) =
         CaptureFolder::claim(&arguments.folder, &identity.title(), identity.pid).map_err(untouched)?;
-    match inspection.take(arguments.pause, |_, _, _| Ok(())) {
-        // A failed write is tried again, and reported, with the rest.
-        Ok(records) => drop(writer.append(records)),
-        Err(error) => {
-            folder.abandon();
-            return Err(failed(error));
-        }
-    }
-    conclusion::conclude(&folder, writer, conclusion::Stream::Output).map(drop)
+    let records = arguments.save_core.as_deref().map(create_core).transpose().map_err(untouched).and_then(|core| {
+        let discard = |_: &_| arguments.save_core.iter().for_each(|path| drop(fs::remove_file(path)));
+        inspection.take(arguments.pause, core.as_ref()).inspect_err(discard).map_err(failed)
+    });
+    let recording = conclusion::conclude_look(folder, writer, records)?;
+    let is_whole = !recording.warnings.iter().any(|warning| warning.starts_with(CORE_IS_PARTIAL));
+    ensure!(
+        is_whole,
+        "the core is incomplete\nThe process runs on as before. Make room, or give --save-core another place."
+    );
+    arguments.save_core.map_or(Ok(()), |path| Stream::Output.name_file("Core", &path))
+}
+
+fn create_core(path: &Path) -> Result<File> {
+    let file = File::options().write(true).create_new(true).mode(0o600).open(path);
+    let explain = |error| anyhow!("cannot create {}: {error}\nGive --save-core a new file.", path.display());
+    file.inspect(|_| give_to_caller(path)).map_err(explain)
 }

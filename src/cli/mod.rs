@@ -2,16 +2,21 @@
 
 mod attach;
 mod capture_folder;
+mod captures;
 mod choice;
 mod conclusion;
+mod core;
 mod demo;
 mod doctor;
 mod inspect;
 mod progress;
 mod report;
+mod run;
+mod supervisor;
 mod terminal;
 mod top;
 mod values;
+mod watch;
 
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand};
@@ -34,8 +39,14 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Start a command, and record it from its first instruction
+    Run(run::Arguments),
     /// Account for everything that is in a process's memory now. It only reads
     Inspect(inspect::Arguments),
+    /// The same from a core dump, with each thread's stack
+    Core(core::Arguments),
+    /// Stay with a process, and capture it when it nears a memory limit or dies
+    Watch(watch::Arguments),
     /// Record a process, and watch its memory by line as it changes
     Top(top::Arguments),
     /// Render a capture again, in another format or view
@@ -60,6 +71,9 @@ pub fn main() -> ExitCode {
         }
         None => attach::run(arguments.attach),
         Some(Command::Inspect(arguments)) => inspect::run(arguments),
+        Some(Command::Run(arguments)) => return run::run(arguments).unwrap_or_else(fail),
+        Some(Command::Core(arguments)) => core::run(arguments),
+        Some(Command::Watch(arguments)) => watch::run(arguments),
         Some(Command::Top(arguments)) => top::run(arguments),
         Some(Command::Report(arguments)) => report::run(arguments),
         Some(Command::Demo(arguments)) => demo::run(arguments),
@@ -67,11 +81,10 @@ pub fn main() -> ExitCode {
         Some(Command::Rehearse) => return if crate::probe::rehearse() { ExitCode::SUCCESS } else { ExitCode::FAILURE },
         Some(Command::DemoProgram) => demo::leak_natively(),
     };
-    match result {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            terminal::tell(&format!("memattach: {error:#}"));
-            ExitCode::FAILURE
-        }
-    }
+    result.map_or_else(fail, |()| ExitCode::SUCCESS)
+}
+
+fn fail(error: anyhow::Error) -> ExitCode {
+    terminal::tell(&format!("memattach: {error:#}"));
+    ExitCode::FAILURE
 }

@@ -1,9 +1,9 @@
 //! `memattach report`
 
 use super::capture_folder::give_to_caller;
-use super::terminal;
+use super::{captures, terminal};
 use crate::analysis::{Analysis, Measure, Selection, View};
-use crate::recording::{self, FILE_NAME};
+
 use crate::report::{self, Format, Options};
 use anyhow::{Context, Result, bail};
 use std::fs::{self, File};
@@ -11,15 +11,12 @@ use std::io::Write;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-/// A tag and a rank each add a level.
-const DEEPEST_CAPTURE: usize = 2;
-
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  memattach report memattach-train.py-1234-* --format svg --view peak -o peak.svg")]
 pub struct Arguments {
-    /// A capture's folder, or its recording file
-    #[arg(value_name = "DIR")]
-    capture: PathBuf,
+    /// A capture's folder, or its recording file. Several are merged, and so are the ranks in one folder
+    #[arg(value_name = "DIR", required = true)]
+    captures: Vec<PathBuf>,
     /// What to make
     #[arg(short, long, value_enum, default_value_t)]
     format: Format,
@@ -35,8 +32,8 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let path = find_recording(&arguments.capture)?;
-    let recording = recording::read(&path)?;
+    let files = captures::find(&arguments.captures)?;
+    let recording = captures::read(&files)?;
     let analysis = Analysis::new(&recording);
     // The other formats carry their warnings inside.
     if matches!(arguments.format, Format::Folded | Format::Svg | Format::Lines) {
@@ -47,7 +44,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         return terminal::print(&report::render(&analysis, arguments.format, &terminal::options(selection)));
     };
     let identity = |path| fs::metadata(path).map(|file| (file.dev(), file.ino())).ok();
-    if identity(&output) == identity(&path) {
+    if files.iter().any(|file| identity(file) == identity(&output)) {
         bail!("{} is the recording itself\nNothing was changed. Give -o another file.", output.display());
     }
     let (text, is_new) =
@@ -59,33 +56,4 @@ pub fn run(arguments: Arguments) -> Result<()> {
         give_to_caller(&output);
     }
     Ok(())
-}
-
-fn find_recording(path: &Path) -> Result<PathBuf> {
-    if !path.is_dir() {
-        return Ok(path.to_owned());
-    }
-    let mut found = recordings_below(path, DEEPEST_CAPTURE);
-    found.sort();
-    match &found[..] {
-        [only] => Ok(only.clone()),
-        [] => bail!("there is no {FILE_NAME} in {}\nGive the folder that a capture wrote.", path.display()),
-        several => {
-            let folders: Vec<_> = several
-                .iter()
-                .filter_map(|file| file.parent())
-                .map(|folder| format!("  {}", folder.display()))
-                .collect();
-            bail!("{} holds {} captures\nName one of them:\n{}", path.display(), several.len(), folders.join("\n"))
-        }
-    }
-}
-
-fn recordings_below(folder: &Path, depth: usize) -> Vec<PathBuf> {
-    let own = folder.join(FILE_NAME);
-    if own.is_file() {
-        return vec![own];
-    }
-    let entries = (depth > 0).then(|| fs::read_dir(folder).ok()).flatten().into_iter().flatten().flatten();
-    entries.flat_map(|entry| recordings_below(&entry.path(), depth - 1)).collect()
 }

@@ -21,6 +21,10 @@ pub enum Stream {
 }
 
 impl Stream {
+    pub fn name_file(self, what: &str, path: &std::path::Path) -> Result<()> {
+        self.print(&format!("{what}: {}\n", printable(&path.to_string_lossy())))
+    }
+
     pub fn print(self, text: &str) -> Result<()> {
         match self {
             Self::Output => print(text),

@@ -12,6 +12,21 @@ pub fn duration(text: &str) -> Result<Duration, &'static str> {
     parsed.filter(is_sane).ok_or("give a time above zero, such as 60, 90s, 5m or 1h30m")
 }
 
+/// A bare letter is the binary unit, as in Docker and Slurm.
+pub fn size(text: &str) -> Result<u64, &'static str> {
+    let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+    let unit = unit.trim_start().to_ascii_lowercase();
+    let factor = match unit.split_at_checked(1) {
+        _ if unit.is_empty() || unit == "b" => Some(1.0),
+        Some((letter, rest @ ("" | "i" | "ib" | "b"))) => {
+            "kmgt".find(letter).map(|power| if rest == "b" { 1000f64 } else { 1024f64 }.powi(power as i32 + 1))
+        }
+        _ => None,
+    };
+    let bytes = number.parse::<f64>().ok().zip(factor).map(|(number, factor)| number * factor);
+    bytes.filter(|&bytes| bytes < 1e18).map(|bytes| bytes as u64).ok_or("give a size such as 512M, 2GiB or 1.5g")
+}
+
 pub fn pid(text: &str) -> Result<i32, &'static str> {
     text.parse().ok().filter(|&pid| pid > 0).ok_or("give a process ID (`ps` or `pgrep` shows them) or a command")
 }
@@ -25,6 +40,15 @@ pub fn tag(text: &str) -> Result<String, &'static str> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn sizes_read_as_documented() {
+        assert_eq!(
+            ["512M", "2GiB", "1.5g", "4Gi", "2 kB", "7"].map(size),
+            [512 << 20, 2 << 30, 3 << 29, 4 << 30, 2000, 7].map(Ok)
+        );
+        assert!(["", "G", "-1M", "1.2.3k", "5x", "1é", "9999999T"].iter().all(|text| size(text).is_err()));
+    }
 
     #[test]
     fn durations_read_as_documented() {

@@ -5,7 +5,6 @@ mod glibc;
 mod graph;
 mod holders;
 mod python;
-mod reader;
 mod regions;
 mod sweep;
 
@@ -14,9 +13,9 @@ use crate::recording::{Account, Part, StackId};
 use crate::target::maps;
 use crate::target::modules::Modules;
 use crate::target::ranges::Ranges;
+use crate::target::reader::Gentle;
 use blocks::Census;
 use graph::Graph;
-use reader::Gentle;
 use regions::{Regions, add};
 use rustc_hash::FxHashMap;
 use std::io;
@@ -69,6 +68,12 @@ pub fn take_account(
     let glibc = glibc::survey(memory, &mut census);
     let has_glibc = glibc.is_some();
     let glibc = glibc.unwrap_or_default();
+    if glibc.lost_arenas > 0 {
+        let count = glibc.lost_arenas;
+        account
+            .warnings
+            .push(format!("The memory of {count} of glibc's arenas was not found, so what is in it is missing."));
+    }
     let (in_arenas, unknown) = take(&glibc.territory);
     let swept = sweep::sweep(memory, &unknown, has_glibc, python.map(|python| &python.layout), &mut census);
     let stacks: Ranges = swept.stacks.iter().cloned().chain(main_stack.iter()).collect();

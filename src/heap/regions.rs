@@ -1,10 +1,10 @@
 //! Names the memory that no understood allocator hands out: files, shared memory, and libraries' own mappings.
 
-use super::reader::{Gentle, Window};
 use crate::recording::Part;
 use crate::target::maps::Mapping;
 use crate::target::modules::{Module, Modules};
 use crate::target::ranges::Ranges;
+use crate::target::reader::{Gentle, Window};
 use std::collections::BTreeMap;
 use std::ops::Range;
 
@@ -38,7 +38,7 @@ pub fn add_files(memory: Gentle, statics: &Ranges, regions: &mut Regions) {
             _ if mapping.is_anonymous() => {
                 add(regions, Part::Libraries, "the kernel", rest + variables - written(mapping.range.clone()))
             }
-            _ if path.starts_with("/memfd:memattach") => add(regions, Part::Probes, "", rest),
+            _ if crate::probe::is_probe_file(&mapping.path) => add(regions, Part::Probes, "", rest),
             _ if module.is_some() => add(regions, Part::Libraries, &owner, rest),
             _ if mapping.is_shared_memory() || mapping.inode == 0 => add(regions, Part::SharedMemory, path, rest),
             _ => add(regions, Part::MappedFiles, path, rest),

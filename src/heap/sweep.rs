@@ -4,12 +4,12 @@
 use super::blocks::{Census, Source};
 use super::glibc::mapped_chunk;
 use super::python::pools::{self, Pool};
-use super::reader::Gentle;
 use crate::pyframes::layout::Layout;
 use crate::recording::Tally;
 use crate::target::maps;
 use crate::target::memory::word;
 use crate::target::ranges::Ranges;
+use crate::target::reader::Gentle;
 use crate::target::{Memory, PAGE};
 use std::ops::Range;
 
@@ -40,7 +40,10 @@ pub fn sweep(memory: Gentle, pages: &Ranges, has_glibc: bool, python: Option<&La
         while at < run.end {
             // Where pools lie, their first bytes are enough.
             let is_aligned = pool_size > 0 && at % pool_size == 0;
-            let length = memory.read_some(at, &mut page[..if at == pool_end { pools::HEADER } else { PAGE } as usize]);
+            let mut length = if at == pool_end { memory.read_some(at, &mut page[..pools::HEADER as usize]) } else { 0 };
+            if !is_aligned || Pool::parse(&page[..length], pool_size).is_none() {
+                length = memory.read_some(at, &mut page);
+            }
             let bytes = &page[..length];
             let fits = |length: &u64| has_glibc && private.run_at(at).is_some_and(|around| at + length <= around.end);
             at = if let Some(pool) = is_aligned.then(|| Pool::parse(bytes, pool_size)).flatten() {

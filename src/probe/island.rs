@@ -2,7 +2,7 @@
 
 use super::Kind;
 use super::detour::{self, Declined, Detour};
-use super::layout::{FILE_NAME, channel, island, state};
+use super::layout::{channel, island, state};
 use super::text::PROBES;
 use crate::target::maps::Mapping;
 use crate::target::memory::words;
@@ -164,8 +164,8 @@ pub struct Leftovers {
 impl Leftovers {
     pub fn find(memory: &impl Memory, mappings: &[Mapping]) -> Self {
         let mut found = Self::default();
-        let name = format!("/memfd:{FILE_NAME}");
-        for mapping in mappings.iter().filter(|mapping| mapping.is_named(&name)) {
+
+        for mapping in mappings.iter().filter(|mapping| super::is_probe_file(&mapping.path)) {
             let length = mapping.range.end - mapping.range.start;
             if mapping.shared && length == channel::SIZE {
                 found.commons = mapping.range.start.checked_sub(state::SIZE).map(|state| Commons { state });

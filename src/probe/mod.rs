@@ -16,3 +16,8 @@ pub use entry_points::Plan;
 pub use plant::{Probes, remove_from};
 pub use system_calls::{SYSTEM_CALLS, rehearse};
 pub use text::Kind;
+
+/// Whether this is the path of the memory that holds the probes.
+pub fn is_probe_file(path: &std::path::Path) -> bool {
+    path.to_str().and_then(|path| path.strip_prefix("/memfd:")) == Some(layout::FILE_NAME)
+}

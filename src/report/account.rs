@@ -3,7 +3,7 @@
 use super::screen::{BOLD, FAINT, PLAIN, Screen};
 use crate::analysis::units::{bytes, count, time};
 use crate::analysis::{part_names, role_names};
-use crate::recording::{Account, Ending, HolderId, Process, ThreadStack};
+use crate::recording::{Account, Ending, HolderId, Part, Process, ThreadStack};
 
 const ROWS_SHOWN: usize = 6;
 const THREADS_SHOWN: usize = 32;
@@ -13,7 +13,7 @@ pub fn heading(process: &Process, account: &Account) -> String {
     let total = bytes(account.total() as f64);
     match process.ending {
         Some(Ending::Dumped) => {
-            format!("What the core holds: {total} that are not all zeros. A core cannot tell what was resident.")
+            format!("What the core holds: {total}, without its empty pages. A core cannot tell what was resident.")
         }
         _ if process.closing_account().is_none() => {
             format!("What its RSS of {total} was at {}, when it was last accounted for", time(account.time_ms))
@@ -40,7 +40,7 @@ pub fn asides(account: &Account) -> Vec<String> {
 pub fn briefly(screen: &mut Screen, process: &Process, account: &Account) {
     let (parts, total) = (account.ranked_parts(), account.total());
     let (large, small) = parts.split_at(parts.partition_point(|(_, size)| *size >= total / 50).min(ROWS_SHOWN));
-    let rest = bytes(small.iter().map(|(_, size)| *size as f64).sum());
+    let rest = bytes(small.iter().fold(0.0, |sum, (_, size)| sum + *size as f64));
     let words: Vec<_> =
         large.iter().map(|&(part, size)| format!("{} {}", bytes(size as f64), part_names(part).1)).collect();
     screen.say("", &format!("{}: {}; {rest} the rest.", heading(process, account), words.join("; ")), PLAIN);
@@ -53,10 +53,9 @@ pub fn fully(screen: &mut Screen, process: &Process, account: &Account) {
     let (parts, total) = (account.ranked_parts(), account.total());
     let (large, small) = parts.split_at(parts.partition_point(|(_, size)| *size >= total / 100));
     large.iter().for_each(|&(part, size)| row(screen, size, part_names(part).1));
-    let rest = format!(
-        "smaller parts, with {} unexplained",
-        bytes(small.iter().filter(|(it, _)| part_names(*it).0 == "unexplained").map(|it| it.1 as f64).sum())
-    );
+    let unexplained = small.iter().find(|(part, _)| *part == Part::Unexplained);
+    let rest = unexplained
+        .map_or("smaller parts".into(), |&(_, size)| format!("smaller parts, with {} unexplained", bytes(size as f64)));
     row(screen, small.iter().fold(0, |sum, (_, size)| size.saturating_add(sum)), &rest);
     asides(account).iter().for_each(|aside| screen.say("", aside, FAINT));
 

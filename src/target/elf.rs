@@ -175,6 +175,18 @@ pub fn program_headers(bytes: &[u8]) -> Option<Vec<Segment>> {
     Some(Header::parse(bytes).ok()?.program_headers(Le, bytes).ok()?.to_vec())
 }
 
+/// The first page of a file is enough.
+pub fn build_id(bytes: &[u8]) -> Option<&[u8]> {
+    let segments = Header::parse(bytes).ok()?.program_headers(Le, bytes).ok()?;
+    let mut notes = segments
+        .iter()
+        .filter_map(|segment| segment.notes(Le, bytes).ok()?)
+        .flat_map(|notes| notes.map_while(Result::ok));
+    notes
+        .find(|note| note.name() == elf::ELF_NOTE_GNU && note.n_type(Le) == elf::NT_GNU_BUILD_ID)
+        .map(|note| note.desc())
+}
+
 #[derive(Clone, Copy, Default)]
 pub struct SymbolTable<'a> {
     pub symbols: &'a [Sym64<Le>],

@@ -40,6 +40,13 @@ impl Files {
         Ok(files)
     }
 
+    /// For a core: the files below `root`, opened with our own rights.
+    pub fn below(root: &Path, working_directory: PathBuf) -> io::Result<Self> {
+        let root = open(root, OFlag::O_PATH | OFlag::O_CLOEXEC | OFlag::O_DIRECTORY, Mode::empty())?;
+        let owner = Owner { user: geteuid().as_raw(), group: 0, groups: Vec::new() };
+        Ok(Self { root, root_path: "/".into(), working_directory, owner })
+    }
+
     /// Turns a path that the kernel printed for us into the one that the target would use.
     pub fn inside_root(&self, path: &Path) -> PathBuf {
         Path::new("/").join(path.strip_prefix(&self.root_path).unwrap_or(path))

@@ -58,6 +58,18 @@ pub trait Memory {
     }
 }
 
+/// Reads on for as long as `read` gives anything.
+pub fn read_in_stretches(at: u64, into: &mut [u8], read: impl Fn(u64, &mut [u8]) -> usize) -> usize {
+    let mut done = 0;
+    while done < into.len() {
+        match read(at.wrapping_add(done as u64), &mut into[done..]) {
+            0 => break,
+            length => done += length,
+        }
+    }
+    done
+}
+
 /// The little-endian 64-bit words of `bytes`.
 pub fn words(bytes: &[u8]) -> impl Iterator<Item = u64> {
     bytes.as_chunks::<8>().0.iter().map(|word| u64::from_le_bytes(*word))

@@ -1,6 +1,7 @@
 //! The observed process: its memory, mappings, files and threads.
 
 pub mod choice;
+pub mod core;
 pub mod elf;
 pub mod files;
 pub mod footprint;
@@ -13,6 +14,7 @@ pub mod page_faults;
 pub mod permission;
 pub mod process;
 pub mod ranges;
+pub mod reader;
 pub mod residency;
 pub mod seccomp;
 pub mod shared_words;

@@ -43,9 +43,9 @@ impl Module {
 
     pub fn image(&self) -> Option<&Image> {
         let load = || {
-            let elf = self.open_file().or_else(|| self.copy_from_memory())?;
+            let elf = self.open_file().or_else(|| self.copy_from_memory().map(Arc::new))?;
             let bias = self.first_code.range.start.wrapping_sub(elf.code_address(self.first_code.offset)?);
-            Some(Image { elf: Arc::new(elf), bias })
+            Some(Image { elf, bias })
         };
         self.image.get_or_init(load).as_ref()
     }
@@ -77,7 +77,7 @@ impl Module {
         (mapping.device, mapping.inode) == (self.first_code.device, self.first_code.inode)
     }
 
-    fn open_file(&self) -> Option<Elf> {
+    fn open_file(&self) -> Option<Arc<Elf>> {
         // The first page holds the build ID, so a file that was replaced on disk differs there.
         let loaded = || self.subject.read_up_to(self.base, PAGE as usize / 2);
         (self.first_code.inode != 0).then(|| self.subject.open_module(&self.path, &self.first_code, &loaded()))?
@@ -160,7 +160,12 @@ impl Modules {
             if mapping.offset == 0 && !continues {
                 bases.insert(file, (mapping.range.start, mapping.range.end));
             }
-            let Some(&(base, _)) = bases.get(&file).filter(|_| mapping.executable) else { continue };
+            // Code in a memory file may be mapped without the file's start.
+            let own_start = mapping.is_shared_memory().then_some(mapping.range.start);
+            let Some(base) = bases.get(&file).map(|&(base, _)| base).or(own_start).filter(|_| mapping.executable)
+            else {
+                continue;
+            };
             match found.last_mut() {
                 Some((last_base, _, end)) if *last_base == base => *end = mapping.range.end,
                 _ => found.push((base, mapping, mapping.range.end)),

@@ -147,10 +147,8 @@ impl Process {
         command_line(&fs::read(self.path("cmdline")).unwrap_or_default())
     }
 
-    /// An entry of the auxiliary vector, such as `AT_ENTRY`.
-    pub fn auxiliary(&self, key: u64) -> Option<u64> {
-        let entries: Vec<u64> = super::memory::words(&fs::read(self.path("auxv")).ok()?).collect();
-        entries.chunks_exact(2).find(|entry| entry[0] == key).map(|entry| entry[1])
+    pub fn auxiliary_vector(&self) -> Vec<u64> {
+        super::memory::words(&fs::read(self.path("auxv")).unwrap_or_default()).collect()
     }
 
     fn statistic(&self, number: usize) -> Option<u64> {
@@ -181,8 +179,7 @@ impl Process {
 
     /// A variable of the environment that it was started with.
     pub fn variable(&self, name: &str) -> Option<String> {
-        let environment = command_line(&fs::read(self.path("environ")).ok()?);
-        environment.iter().find_map(|entry| Some(entry.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
+        variable(&command_line(&fs::read(self.path("environ")).ok()?), name)
     }
 
     /// As `waitpid` would give it, until its parent has collected that.
@@ -242,6 +239,10 @@ impl Memory for Process {
 pub fn descendants(pid: i32) -> Vec<i32> {
     let pairs = remoteprocess::Process::new(pid).and_then(|process| process.child_processes());
     pairs.unwrap_or_default().into_iter().map(|(child, _parent)| child).collect()
+}
+
+pub fn variable(environment: &[String], name: &str) -> Option<String> {
+    environment.iter().find_map(|entry| Some(entry.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
 }
 
 pub fn command_line(bytes: &[u8]) -> Vec<String> {

@@ -20,9 +20,13 @@ pub trait Subject: Send + Sync {
     fn auxiliary(&self, key: u64) -> Option<u64>;
 
     /// The file behind a module's `code`, if one can be found that starts with the bytes that were `loaded`.
-    fn open_module(&self, path: &Path, code: &Mapping, loaded: &[u8]) -> Option<Elf>;
+    fn open_module(&self, path: &Path, code: &Mapping, loaded: &[u8]) -> Option<Arc<Elf>>;
 
     fn footprint(&self) -> io::Result<Footprint>;
+}
+
+pub fn auxiliary_entry(vector: &[u64], key: u64) -> Option<u64> {
+    vector.chunks_exact(2).find(|entry| entry[0] == key).map(|entry| entry[1])
 }
 
 impl Memory for Arc<dyn Subject> {
@@ -47,16 +51,17 @@ impl Subject for Target {
     }
 
     fn auxiliary(&self, key: u64) -> Option<u64> {
-        self.process.auxiliary(key)
+        auxiliary_entry(&self.process.auxiliary_vector(), key)
     }
 
-    fn open_module(&self, path: &Path, code: &Mapping, loaded: &[u8]) -> Option<Elf> {
+    fn open_module(&self, path: &Path, code: &Mapping, loaded: &[u8]) -> Option<Arc<Elf>> {
         let matching = |file: io::Result<File>| Elf::map(&file.ok()?).filter(|elf| elf.bytes().starts_with(loaded));
         let link = format!("map_files/{:x}-{:x}", code.range.start, code.range.end);
         // The last two reach deleted files. The mapping's own link needs CAP_SYS_ADMIN.
         matching(self.files.open(path))
             .or_else(|| matching(File::open(self.process.path(&link))))
             .or_else(|| matching(File::open(self.process.path("exe"))).filter(|_| !loaded.is_empty()))
+            .map(Arc::new)
     }
 
     fn footprint(&self) -> io::Result<Footprint> {

@@ -101,17 +101,14 @@ impl Tensor {
             };
             let shape: Vec<u64> = (0..dimensions).map(size).collect();
             // After the strides: the offset, the number of elements, the type, and a device that may be absent.
-            let (elements, [low, high, device, _, has_device, ..]) =
+            let (elements, [low, high, first, second, third, ..]) =
                 (word(&bytes, at + 96), word(&bytes, at + 104).to_le_bytes());
             let is_right = shape.iter().try_fold(1u64, |product, &size| product.checked_mul(size)) == Some(elements);
             let (storage, gradient_info, dtype) =
                 (word(&bytes, start), word(&bytes, start + 8), u16::from_le_bytes([low, high]));
-            (is_right && dtype < 64 && device < DEVICE_TYPES && has_device == 1).then_some(Self {
-                storage,
-                gradient_info,
-                shape,
-                dtype,
-            })
+            // Up to 2.1, whether there is one comes before the device.
+            let has_device = (first < DEVICE_TYPES && third == 1) || (first == 1 && second < DEVICE_TYPES);
+            (is_right && dtype < 64 && has_device).then_some(Self { storage, gradient_info, shape, dtype })
         };
         (start + 32..=start + 64).step_by(8).find_map(with_sizes_at)
     }
@@ -153,7 +150,8 @@ mod tests {
         fn a_damaged_tensor_is_refused_or_bounded(bytes in damage(two_by_three(), 0..192)) {
             let read = |bytes| Tensor::read(&Snapshot { start: 0, bytes }, 0);
             prop_assert_eq!(read(two_by_three()).map(|tensor| (tensor.bytes(), tensor.shape)), Some((24, vec![2, 3])));
-            prop_assert!(Storage::read(&Snapshot { start: 0, bytes: bytes.clone() }, 0).is_none_or(|it| it.bytes < 1 << 47));
+            let storage = Storage::read(&Snapshot { start: 0, bytes: bytes.clone() }, 0);
+            prop_assert!(storage.is_none_or(|it| it.bytes < 1 << 47));
             prop_assert!(read(bytes).is_none_or(|tensor| tensor.shape.len() as u64 <= MOST_DIMENSIONS));
         }
     }

@@ -4,12 +4,12 @@ use crate::target::elf::Elf;
 use crate::target::files::Files;
 use object::{Object, ObjectSection};
 use std::ffi::OsStr;
-use std::io::{self, Write};
+use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 const DEBUG_ROOT: &str = "/usr/lib/debug";
-const LARGEST_MINI_DEBUG_INFO: usize = 256 << 20;
+const LARGEST_MINI_DEBUG_INFO: u64 = 256 << 20;
 
 fn build_id(elf: &Elf) -> Option<&[u8]> {
     elf.sections()?.build_id().ok()?
@@ -57,23 +57,8 @@ pub fn supplementary(files: &Files, debug: &Elf) -> Option<Elf> {
 
 /// MiniDebugInfo: a compressed file inside the file, with the local functions' names.
 pub fn embedded(elf: &Elf) -> Option<Elf> {
-    let mut compressed = elf.sections()?.section_by_name(".gnu_debugdata")?.data().ok()?;
-    let mut output = Bounded(Vec::new());
-    lzma_rs::xz_decompress(&mut compressed, &mut output).ok()?;
-    Elf::parse(output.0, 0)
-}
-
-struct Bounded(Vec<u8>);
-
-impl Write for Bounded {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.0.len() + bytes.len() > LARGEST_MINI_DEBUG_INFO {
-            return Err(io::ErrorKind::FileTooLarge.into());
-        }
-        self.0.write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
+    let compressed = elf.sections()?.section_by_name(".gnu_debugdata")?.data().ok()?;
+    let mut output = Vec::new();
+    lzma_rust2::XzReader::new(compressed, false).take(LARGEST_MINI_DEBUG_INFO).read_to_end(&mut output).ok()?;
+    Elf::parse(output, 0)
 }

@@ -1,18 +1,11 @@
-//! Yama, other users and an older kernel, in a throw-away guest.
+//! Yama, other users, kills for memory and an older kernel, in a throw-away guest.
 
 use crate::support::*;
-use std::fs;
-use std::os::unix::fs::PermissionsExt;
-use std::process::Command;
 
 #[test]
 fn refusals_under_yama_name_their_cause_and_the_demo_still_works() {
     let built = compile("silent_growth.c", &[]);
-    let folder = built.folder.path();
-    run(Command::new("strip").arg("-g").arg(memattach().get_program()).arg("-o").arg(folder.join("memattach")));
-    fs::copy(fixture("guest.sh"), folder.join("guest.sh")).unwrap();
-    fs::set_permissions(folder, fs::Permissions::from_mode(0o755)).unwrap();
-    let output = run(Command::new(root().join("scripts/vm-run")).args(["bash", "guest.sh"]).current_dir(folder));
+    let output = run(furnish_guest(built.folder.path(), &["guest.sh"]).args(["bash", "guest.sh"]));
     let output = output.split_whitespace().collect::<Vec<_>>().join(" ");
 
     for (case, expected) in [
@@ -27,10 +20,50 @@ fn refusals_under_yama_name_their_cause_and_the_demo_still_works() {
         ),
         ("scope 1 doctor", &["BLOCKED Attaching", "ptrace_scope is 1", "status 1"]),
         ("scope 1 demo", &["Recording", "Report:", "status 0"]),
+        ("scope 1 run", &["from its first instruction", "status 0"]),
         ("scope 2 root", &["Recording", "status 0"]),
         ("scope 3", &["ptrace_scope is 3", "status 1"]),
     ] {
         let part = output.split("CASE ").find_map(|part| part.strip_prefix(&format!("{case}:"))).expect(&output);
         assert!(expected.iter().all(|text| part.contains(text)) && !part.contains("No probes"), "{case}: {part}");
     }
+}
+
+/// `KILLS=20` repeats each case, and then allows one miss in twenty.
+#[test]
+fn a_kill_for_memory_leaves_a_report_that_names_the_line() {
+    let (folder, runs) = (tempfile::tempdir().unwrap(), std::env::var("KILLS").map_or(1, |runs| runs.parse().unwrap()));
+    let mut guest = furnish_guest(folder.path(), &["guest_kills.sh", "glutton.py"]);
+    let output =
+        run(guest.args(["bash", "guest_kills.sh", &runs.to_string()]).env("VM_SECONDS", (600 * runs).to_string()));
+    assert_eq!(output.matches("status 137").count(), runs, "{output}");
+    let summary = |name: &str| -> serde_json::Value {
+        serde_json::from_str(&run(memattach().arg("report").arg(folder.path().join(name)).args(["--format", "json"])))
+            .unwrap()
+    };
+    for (case, habit) in [("slow", "slow"), ("fast", "fast"), ("huge", "huge"), ("child", "slow"), ("group", "slow")] {
+        let is_wrong = |run: &usize| {
+            let first = &summary(&format!("{case}-{run}"))["findings"][0];
+            let names_limit =
+                first["message"].to_string().contains(&format!("400 MiB, the limit of cgroup /{case}-{run}."));
+            let is_right = first["kind"] == "oom"
+                && first["site"]["line"] == line_of("glutton.py", &format!("# {habit}"))
+                && names_limit;
+            !is_right && {
+                println!("{case}: {first:#}");
+                true
+            }
+        };
+        let misses = (1..=runs).filter(is_wrong).count();
+        println!("{case}: {} of {runs}", runs - misses);
+        assert!(misses <= runs / 20, "{output}");
+    }
+    let (slow, late) = (summary("slow-1"), summary("late"));
+    assert_eq!(slow["findings"][0]["holder"], "__main__.kept", "{slow:#}");
+    assert!(slow["processes"][0]["threads"].to_string().contains("\"slow\""), "{slow:#}");
+    assert!(
+        late["findings"][0]["kind"] == "oom" && late["findings"][0]["site"]["line"] == line_of("glutton.py", "# slow"),
+        "{late:#}"
+    );
+    assert_eq!(summary("cache")["processes"][0].get("triggers"), None);
 }

@@ -18,14 +18,13 @@ fn the_code_is_patched_only_while_recording() {
 }
 
 #[test]
-fn a_child_forked_meanwhile_is_not_counted_and_gets_its_code_back() {
+fn a_child_forked_meanwhile_is_not_counted_as_its_parent_and_gets_its_code_back() {
     let built = compile("allocators.c", &[]);
     let mut program = Program::native(&built.path);
     let (before, mut child) = (code_bytes(program.pid), 0);
     let capture = record(&mut program, |program| child = program.ask("fork")["READY ".len()..].parse().unwrap());
     assert_eq!(code_bytes(child), before);
-    assert_eq!(capture.live().bytes_in("by_calloc"), 0.0);
-    assert!(capture.warnings().contains(&format!("(pid {child})")));
+    assert_eq!(capture.figure("live/bytes"), 0.0);
 }
 
 #[test]
@@ -37,6 +36,10 @@ fn the_targets_end_still_gives_every_report() {
         program.order("small_malloc");
         match last_order {
             "" => program.signal(Signal::SIGKILL),
+            "exec" => {
+                assert!(program.ask("exec").starts_with("READY"));
+                recorder.signal(Signal::SIGINT);
+            }
             order => program.tell(order),
         }
         let capture = recorder.finish();

@@ -3,7 +3,7 @@
 use super::{Finding, Kind, MIB, Patient, SMALLEST_HOLDING, SMALLEST_RESERVATION};
 use crate::analysis::units::{bytes, count};
 use crate::analysis::{Selection, Site};
-use crate::recording::{Account, Holder, HolderId, Origin, Part, StackId};
+use crate::recording::{Account, Ending, Holder, HolderId, Origin, Part, StackId};
 
 pub const HELD_ADVICE: &str = "To use less memory, make this data smaller or release it sooner.";
 pub const RESERVED_ADVICE: &str =
@@ -118,8 +118,9 @@ pub(super) fn add(patient: &Patient, findings: &mut Vec<Finding>) {
         largest_reservation(account).filter(|_| is_new(findings, Kind::Reserved) && is_new(findings, Kind::FirstTouch))
     {
         let reserved = account.holders[id as usize].reserved as f64;
-        let message =
-            format!("{} has {} more of address space that takes no memory.", describe(account, id), bytes(reserved));
+        let state =
+            if patient.process.ending == Some(Ending::Dumped) { "is empty in the core" } else { "takes no memory" };
+        let message = format!("{} has {} more of address space that {state}.", describe(account, id), bytes(reserved));
         let finding = Finding::note(Kind::Reserved, patient.number, reserved, message, RESERVED_ADVICE);
         findings.extend((reserved >= SMALLEST_RESERVATION).then_some(Finding {
             holder: Some(id),

@@ -11,6 +11,8 @@ use crate::recording::{FrameKind, Holder, Origin, StackId};
 const SMALLEST_GROWTH: f64 = MIB;
 /// RSS wanders by about this much anyway, and the probes' own tables count towards it.
 const SMALLEST_PROBLEM: f64 = 2.0 * MIB;
+/// Every program grows while it starts.
+const START_UP_SECONDS: f64 = 3.0;
 const SLOWEST_CHURN_PER_SECOND: f64 = 50.0 * MIB;
 
 const GROWTH_ADVICE: &str = "Find what keeps these blocks: a list, dictionary or cache that only grows, a stored tensor that \
@@ -100,8 +102,14 @@ impl Case<'_> {
     fn growth(&self) -> Option<Finding> {
         let (held, patient) = (self.amount(Selection::LIVE), self.patient);
         let is_sure = held.bytes >= SMALLEST_GROWTH && held.at_least() >= 0.25 * held.bytes;
+        let is_starting = patient.process.identity.missed_ms == 0 && patient.seconds() < START_UP_SECONDS;
         // Copies and mappings are judged for the whole process, by exact figures.
-        if !is_sure || !self.trend.is_growing() || self.is_mostly(FrameKind::CopyOnWrite) || self.is_import() {
+        if !is_sure
+            || !self.trend.is_growing()
+            || self.is_mostly(FrameKind::CopyOnWrite)
+            || self.is_import()
+            || is_starting
+        {
             return None;
         }
         let per_second =

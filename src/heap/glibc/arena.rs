@@ -1,8 +1,9 @@
 //! Finds glibc's arenas by their structure, since a stripped library has no name for them.
 
-use crate::target::Memory;
 use crate::target::memory::{Snapshot, word};
+use crate::target::{Memory, PAGE};
 use std::ops::Range;
+use std::time::Duration;
 
 /// Each arena but the main one lives in stretches of this size and alignment.
 pub const HEAP_SIZE: u64 = 64 << 20;
@@ -15,6 +16,7 @@ const END: u64 = NEXT + 40;
 /// Where `top` is in an arena: from 2.27, before that, and from 2.43, which has no fast bins.
 const TOP_OFFSETS: [u64; 4] = [96, 88, 8, 16];
 const FAST_BIN_COUNT: u64 = 10;
+const MOST_ATTEMPTS: u64 = 300;
 const MOST_ARENAS: usize = 8192;
 const MOST_HEAPS: usize = 1 << 17;
 
@@ -85,7 +87,7 @@ impl Arena {
     /// The one with `top` first. `mapped` gives the private memory that lies around an address without a hole.
     pub fn stretches(&self, memory: &impl Memory, mapped: impl Fn(u64) -> Option<Range<u64>>) -> Vec<Stretch> {
         if self.is_main {
-            return Vec::from_iter(self.main_stretch(memory, mapped));
+            return Vec::from_iter(self.has_memory(memory).then(|| self.main_stretch(memory, mapped)).flatten());
         }
         let top = self.top(memory);
         let heaps = std::iter::successors(Some(top - top % HEAP_SIZE), |&heap| Some(memory.peek(heap, 8)));
@@ -102,18 +104,27 @@ impl Arena {
     }
 
     fn main_stretch(&self, memory: &impl Memory, mapped: impl Fn(u64) -> Option<Range<u64>>) -> Option<Stretch> {
-        // Three reads, between which the heap may move. Its start does not, so two rounds that agree are right.
-        let read = || {
+        // It is told from three words, and a thread may stand between its writes to them for milliseconds.
+        let read = |attempt: u64| {
+            std::thread::sleep(Duration::from_micros(attempt));
             let top = self.top(memory);
             let end = top.saturating_add(memory.peek(top, 8) & !15);
-            end.saturating_sub(self.field(memory, SYSTEM_MEMORY))..end
+            end.saturating_sub(self.field(memory, SYSTEM_MEMORY)).next_multiple_of(16)..end
         };
-        let mut rounds = std::iter::repeat_with(|| (read(), read())).take(16);
-        let span = rounds.find(|(first, second)| first.start == second.start).map_or_else(read, |(first, _)| first);
-        let around = mapped(span.start).or_else(|| mapped(self.top(memory))).filter(|_| !span.is_empty())?;
-        let start = span.start.clamp(around.start, around.end).next_multiple_of(16);
-        // It may have shrunk since the mappings were read.
-        let end = if around.end - start < 2 * (span.end - span.start) + HEAP_SIZE { around.end } else { span.end };
-        Some(Stretch { whole: start..end.min(around.end), chunks: start..end.min(around.end) })
+        let is_sound = |span: &Range<u64>| {
+            span.end % PAGE == 0 && memory.peek(span.start, 0) == 0 && memory.peek(span.start, 8) & 15 == 1
+        };
+        let span = (0..MOST_ATTEMPTS).map(read).find(is_sound).unwrap_or_else(|| read(0));
+        let around = if is_sound(&span) { mapped(span.start) } else { mapped(self.top(memory)) }?;
+        let start = span.start.clamp(around.start, around.end);
+        // It may have grown or shrunk since the mappings were read.
+        let is_all_heap = around.end - start < 2 * span.end.saturating_sub(span.start) + HEAP_SIZE;
+        let end = if is_all_heap { around.end } else { span.end.min(around.end) };
+        Some(Stretch { whole: start..end, chunks: start..end })
+    }
+
+    /// False until its first allocation.
+    pub fn has_memory(&self, memory: &impl Memory) -> bool {
+        self.field(memory, SYSTEM_MEMORY) != 0
     }
 }

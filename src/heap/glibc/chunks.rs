@@ -1,9 +1,9 @@
 //! Walks a stretch of chunks that may change meanwhile, or be corrupt.
 
-use crate::heap::reader::Window;
 use crate::target::Memory;
 use crate::target::memory::word;
 use crate::target::ranges::Ranges;
+use crate::target::reader::Window;
 use std::collections::VecDeque;
 use std::ops::Range;
 

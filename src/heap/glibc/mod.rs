@@ -5,11 +5,11 @@ mod caches;
 mod chunks;
 
 use super::blocks::{Census, Source};
-use super::reader::{Gentle, Paged, Window};
 use crate::recording::Heap;
 use crate::target::PAGE;
 use crate::target::memory::{Snapshot, word};
 use crate::target::ranges::Ranges;
+use crate::target::reader::{Gentle, Paged, Window};
 use arena::Arena;
 use chunks::{IS_MAPPED, State, Walk};
 use rustc_hash::FxHashSet;
@@ -31,6 +31,8 @@ pub struct Glibc {
     pub kept: Vec<Range<u64>>,
     /// Blocks in the census that are in a thread's cache, and so not live.
     pub cached: Vec<u64>,
+    /// Arenas that have memory, none of which was found.
+    pub lost_arenas: usize,
 }
 
 /// `None` if no module has glibc's arenas in it.
@@ -52,6 +54,8 @@ pub fn survey(memory: Gentle, census: &mut Census) -> Option<Glibc> {
     let stretches: Vec<_> = stretches.collect();
     let mut glibc = Glibc { territory: stretches.iter().map(|(_, it)| it.whole.clone()).collect(), ..Glibc::default() };
     glibc.figures.arenas = arenas.len() as u64;
+    let is_found = |arena: &Arena| stretches.iter().any(|(own, _)| own.address == arena.address);
+    glibc.lost_arenas = arenas.iter().filter(|arena| arena.has_memory(&memory) && !is_found(arena)).count();
 
     let (paged, mut fast, mut caches) = (Paged::new(memory), FxHashSet::default(), Vec::new());
     for first in arenas.iter().flat_map(|arena| arena.fast_bins(&memory)) {
@@ -131,5 +135,5 @@ impl Glibc {
 pub fn mapped_chunk(page: &[u8]) -> Option<u64> {
     let (lead, tagged) = (word(page, 0), word(page, 8));
     // From 2.43 the first word's lowest bit tells of huge pages.
-    (lead <= 1 && tagged % PAGE == IS_MAPPED && tagged > PAGE && tagged < 1 << 47).then_some(tagged - IS_MAPPED)
+    (lead <= 1 && tagged % PAGE == IS_MAPPED && tagged > PAGE && tagged < 1 << 47).then(|| tagged - IS_MAPPED)
 }

@@ -5,10 +5,10 @@ use crate::heap::blocks::{Id, Run, Source};
 use crate::heap::python::containers::{DEQUE_BLOCK, Keys, deque_blocks};
 use crate::heap::python::pools;
 use crate::heap::python::types::{Shape, Type, reference_count};
-use crate::heap::reader::Window;
 use crate::pyframes::layout::body;
 use crate::target::Memory;
 use crate::target::memory::word;
+use crate::target::reader::Window;
 use crate::torch::{Class, Storage, class_name};
 
 /// Enough of a block for everything that is read here.

@@ -4,11 +4,12 @@ use super::classify::array;
 use super::{Graph, Kind};
 use crate::heap::blocks::{Id, Run, Source};
 use crate::heap::python::containers::{KEYS_HEADER, Keys, deque_blocks};
+use crate::heap::python::locals::{self, running_frames};
 use crate::heap::python::types::Shape;
-use crate::heap::reader::{Gentle, Window};
 use crate::pyframes::interpreters;
 use crate::pyframes::layout::body;
 use crate::target::memory::{word, words};
+use crate::target::reader::{Gentle, Window};
 use crate::target::{Memory, PAGE};
 use crate::torch::{Class, Storage, gradient_offset};
 use std::ops::Range;
@@ -35,6 +36,11 @@ impl Graph<'_> {
         if self.discovers {
             let states =
                 interpreters(&memory, self.runtime).into_iter().map(|at| at..at.saturating_add(INTERPRETER_SIZE));
+            for frame in running_frames(&memory, self.runtime) {
+                locals::of_frame(&memory, self.layout(), frame.addresses)
+                    .into_iter()
+                    .for_each(|(_, pointer)| _ = self.discover(pointer));
+            }
             for range in self.runtime.module.data_ranges().chain(states) {
                 reading.window.scan(range, &memory.footprint.present, |_, pointer| _ = self.discover(pointer));
             }

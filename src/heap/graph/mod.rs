@@ -8,12 +8,12 @@ mod edges;
 
 use super::blocks::{Blocks, Id, Source};
 use super::python::types::{Shape, Type};
-use super::reader::{Gentle, Paged};
 use crate::pyframes::Runtime;
 use crate::pyframes::layout::Layout;
 use crate::recording::Part;
 use crate::target::PAGE;
 use crate::target::ranges::Ranges;
+use crate::target::reader::{Gentle, Paged};
 use crate::torch::Class;
 use rustc_hash::FxHashMap;
 

@@ -6,12 +6,11 @@ use crate::heap::blocks::Id;
 use crate::heap::graph::{Graph, Kind};
 use crate::heap::python::types::Shape;
 use crate::heap::python::{containers::early_string, locals};
-use crate::heap::reader::Window;
-use crate::pyframes::FrameReader;
 use crate::pyframes::layout::body;
 use crate::recording::{Origin, is_installed};
 use crate::target::Memory;
 use crate::target::ranges::Ranges;
+use crate::target::reader::Window;
 use std::ops::Range;
 
 struct Module {
@@ -49,22 +48,23 @@ fn modules(graph: &Graph) -> Vec<Module> {
     modules
 }
 
-/// Each thread's, outermost first.
+fn definitions(graph: &Graph, modules: &[Module]) -> Vec<Id> {
+    let libraries = modules.iter().filter(|module| module.origin == Origin::Library);
+    let tables = libraries.flat_map(|module| graph.edges(module.dict)).filter(|&&id| graph.kind(id).is_storage());
+    let values = tables.flat_map(|&table| graph.edges(table)).copied();
+    values.filter(|&id| matches!(graph.shape_of(id), Some(Shape::Function | Shape::Type))).collect()
+}
+
 fn frames(graph: &Graph) -> Vec<Frame> {
-    let (memory, mut reader) = (&graph.memory, FrameReader::default());
-    let mut frames = Vec::new();
-    for thread in FrameReader::threads(memory, graph.runtime) {
-        let activations = reader.read(memory, graph.runtime, thread).0;
-        for frame in activations.into_iter().flat_map(|activation| activation.frames).rev() {
-            let slots = locals::of_frame(memory, graph.layout(), frame.addresses).into_iter();
-            let slots = slots.filter_map(|(name, pointer)| {
-                Some((name, graph.resolve(pointer).filter(|&id| graph.type_of(id).is_some())?))
-            });
-            let (name, origin) = (format!("{}.<locals>", frame.function.name), origin_of(Some(&frame.function.file)));
-            frames.push(Frame { name, origin, slots: slots.collect() });
-        }
-    }
-    frames
+    let describe = |frame: crate::pyframes::Frame| {
+        let slots = locals::of_frame(&graph.memory, graph.layout(), frame.addresses).into_iter();
+        let slots = slots.filter_map(|(name, pointer)| {
+            Some((name, graph.resolve(pointer).filter(|&id| graph.type_of(id).is_some())?))
+        });
+        let (name, origin) = (format!("{}.<locals>", frame.function.name), origin_of(Some(&frame.function.file)));
+        Frame { name, origin, slots: slots.collect() }
+    };
+    locals::running_frames(&graph.memory, graph.runtime).into_iter().map(describe).collect()
 }
 
 /// Also returns how many objects turned out to have been freed meanwhile.
@@ -72,9 +72,13 @@ pub fn grow<'g, 'a>(graph: &'g Graph<'a>, stacks: &Ranges) -> (Tree<'g, 'a>, u64
     let (mut tree, modules, frames) = (Tree::new(graph), modules(graph), frames(graph));
     // No path leads through another module.
     modules.iter().flat_map(|module| [module.object, module.dict]).for_each(|id| tree.reserve(id));
+    // What a library's functions and classes lead to is the library's, also where the user has imported them.
+    let definitions = definitions(graph, &modules);
+    definitions.iter().for_each(|&id| tree.reserve(id));
     let mut frame_groups = rustc_hash::FxHashMap::default();
     for origin in [Origin::User, Origin::Library] {
         let most = if origin == Origin::User { Level::Plain } else { Level::Alias };
+        definitions.iter().filter(|_| origin == Origin::Library).for_each(|&id| tree.release(id));
         for module in modules.iter().filter(|module| module.origin == origin) {
             let group = tree.add_group(module.name.clone(), origin, false);
             [module.object, module.dict].into_iter().for_each(|id| tree.release(id));

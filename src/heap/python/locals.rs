@@ -1,10 +1,18 @@
 //! The local variables of frames.
 
 use crate::pyframes::layout::{Layout, body};
-use crate::pyframes::read_string;
+use crate::pyframes::{Frame, FrameReader, Runtime, read_string};
 use crate::target::Memory;
 
 const MOST_LOCALS: u64 = 4096;
+
+/// Each thread's, outermost first.
+pub fn running_frames(memory: &impl Memory, runtime: &Runtime) -> Vec<Frame> {
+    let mut reader = FrameReader::default();
+    let of_thread =
+        |thread| reader.read(memory, runtime, thread).0.into_iter().flat_map(|activation| activation.frames).rev();
+    FrameReader::threads(memory, runtime).into_iter().flat_map(of_thread).collect()
+}
 
 /// In the order in which a frame of this code keeps them.
 pub fn names(memory: &impl Memory, layout: &Layout, code: u64) -> Vec<String> {

@@ -38,7 +38,7 @@ impl Recorder {
         let command = command.arg("-o").arg(folder.path().join("capture"));
         let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         let (mut errors, mut said) = (BufReader::new(child.stderr.take().unwrap()), String::new());
-        while !said.lines().any(|line| line.starts_with("Recording")) {
+        while !said.lines().any(|line| line.starts_with("Recording") || line.starts_with("Watching")) {
             assert_ne!(errors.read_line(&mut said).unwrap(), 0, "memattach did not attach: {said}");
         }
         Self { child, errors, folder: Some(folder) }
@@ -56,6 +56,12 @@ impl Recorder {
         kill(Pid::from_raw(self.pid()), signal).unwrap();
     }
 
+    /// Reads its messages up to one that starts so.
+    pub fn await_message(&mut self, start: &str) -> String {
+        let found = (&mut self.errors).lines().map(Result::unwrap).find(|line| line.starts_with(start));
+        found.unwrap_or_else(|| panic!("memattach ended without saying {start}"))
+    }
+
     pub fn interrupt(self) -> Capture {
         self.signal(Signal::SIGINT);
         self.finish()
@@ -66,12 +72,7 @@ impl Recorder {
         self.child.stdout.take().unwrap().read_to_string(&mut text).unwrap();
         self.errors.read_to_string(&mut errors).unwrap();
         assert!(self.child.wait().unwrap().success(), "{errors}");
-        let path = self.path();
-        for name in ["recording.memattach", "report.html", "flamegraph.svg"] {
-            assert!(path.join(name).metadata().unwrap().len() > 0, "{name}");
-        }
-        let summary = serde_json::from_slice(&std::fs::read(path.join("summary.json")).unwrap()).unwrap();
-        Capture { text, summary, path, _folder: self.folder.take().unwrap() }
+        Capture::read(text, self.folder.take().unwrap())
     }
 }
 
@@ -102,7 +103,61 @@ pub struct Capture {
 /// Frames and bytes, and the error of their total, which bounds that of any part.
 pub struct Stacks(pub Vec<(Vec<String>, f64)>, f64);
 
+pub fn inspect(program: &Program, options: &[&str]) -> Capture {
+    Capture::of(memattach().args(["inspect", &program.pid.to_string()]).args(options))
+}
+
 impl Capture {
+    /// Runs a command that captures at once.
+    pub fn of(command: &mut Command) -> Self {
+        let folder = TempDir::new().unwrap();
+        Self::read(run(command.arg("-o").arg(folder.path().join("capture"))), folder)
+    }
+
+    /// From the subfolder `capture`.
+    pub fn read(text: String, folder: TempDir) -> Self {
+        let path = folder.path().join("capture");
+        for name in ["recording.memattach", "report.html", "flamegraph.svg"] {
+            assert!(path.join(name).metadata().is_ok_and(|file| file.len() > 0), "no {name}: {text}");
+        }
+        let summary = serde_json::from_slice(&std::fs::read(path.join("summary.json")).unwrap()).unwrap();
+        Self { text, summary, path, _folder: folder }
+    }
+
+    pub fn process(&self) -> &Value {
+        &self.summary["processes"][0]
+    }
+
+    /// A number below the first process, such as `malloc/live`.
+    #[track_caller]
+    pub fn figure(&self, path: &str) -> f64 {
+        self.process()
+            .pointer(&format!("/{path}"))
+            .and_then(Value::as_f64)
+            .unwrap_or_else(|| panic!("no {path}: {}", self.text))
+    }
+
+    /// The entry of one of the first process's lists that has `value` under `key`.
+    #[track_caller]
+    pub fn entry(&self, list: &str, key: &str, value: &str) -> &Value {
+        let entries = self.process()[list].as_array().unwrap_or_else(|| panic!("no {list}: {}", self.text));
+        let names = || entries.iter().take(60).map(|entry| entry[key].to_string()).collect::<Vec<_>>().join("\n");
+        entries.iter().find(|entry| entry[key] == value).unwrap_or_else(|| panic!("no {value} in:\n{}", names()))
+    }
+
+    #[track_caller]
+    pub fn assert_everything_is_explained(&self) {
+        let parts: f64 =
+            self.process()["account"].as_object().unwrap().values().map(|bytes| bytes.as_f64().unwrap()).sum();
+        assert_eq!(parts, self.figure("rss/end"));
+        assert!(self.figure("account/unexplained") <= 0.02 * parts, "{}", self.text);
+        assert!(
+            self.figure("object_totals/named_bytes") >= 0.95 * self.figure("object_totals/live_bytes"),
+            "{}",
+            self.text
+        );
+    }
+
     pub fn report(&self, options: &[&str]) -> String {
         run(memattach().arg("report").arg(&self.path).args(options))
     }

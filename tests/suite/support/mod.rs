@@ -1,7 +1,7 @@
 mod capture;
 mod program;
 
-pub use capture::{Capture, Recorder, memattach, record, refusal};
+pub use capture::{Capture, Recorder, inspect, memattach, record, refusal};
 pub use program::{Program, await_state, code_bytes};
 
 use std::path::{Path, PathBuf};
@@ -89,6 +89,21 @@ pub fn assert_near(found: impl Into<Measured>, expected: f64, what: &str) {
         found / MIB,
         expected / MIB
     );
+}
+
+#[track_caller]
+pub fn assert_within(share: f64, found: f64, expected: f64, what: &str) {
+    assert!((found - expected).abs() <= share * expected, "{what}: {found}, not {expected}");
+}
+
+/// A folder for the guest, with memattach and these fixtures in it.
+pub fn furnish_guest(folder: &Path, fixtures: &[&str]) -> Command {
+    run(Command::new("strip").arg("-g").arg(memattach().get_program()).arg("-o").arg(folder.join("memattach")));
+    fixtures.iter().for_each(|name| _ = std::fs::copy(fixture(name), folder.join(name)).unwrap());
+    std::fs::set_permissions(folder, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+    let mut command = Command::new(root().join("scripts/vm-run"));
+    command.current_dir(folder);
+    command
 }
 
 /// Root, with CAP_SYS_ADMIN.

@@ -58,6 +58,19 @@ impl Program {
         assert_eq!(self.ask(line), "OK", "the answer to {line:?}");
     }
 
+    /// The value of a Python expression.
+    pub fn evaluate(&mut self, expression: &str) -> serde_json::Value {
+        let answer = self.ask(&format!("print(__import__('json').dumps({expression}), end='')"));
+        serde_json::from_str(answer.strip_suffix("OK").expect(&answer)).unwrap()
+    }
+
+    /// A line of a file in `/proc/PID`, such as `Pss` of `smaps_rollup`, in bytes.
+    pub fn size(&self, file: &str, key: &str) -> f64 {
+        let text = fs::read_to_string(format!("/proc/{}/{file}", self.pid)).unwrap();
+        let line = text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':')).unwrap();
+        1024.0 * line.trim().trim_end_matches(" kB").parse::<f64>().unwrap()
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill(Pid::from_raw(self.pid), signal).unwrap();
     }

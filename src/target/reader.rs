@@ -44,14 +44,7 @@ impl Gentle<'_> {
 
 impl Memory for Gentle<'_> {
     fn read_some(&self, at: u64, into: &mut [u8]) -> usize {
-        let mut done = 0;
-        while done < into.len() {
-            match self.read_stretch(at.wrapping_add(done as u64), &mut into[done..]) {
-                0 => break,
-                read => done += read,
-            }
-        }
-        done
+        super::memory::read_in_stretches(at, into, |at, into| self.read_stretch(at, into))
     }
 }
 

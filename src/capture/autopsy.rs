@@ -1,0 +1,66 @@
+//! The one look at a core, by the same code as at a live process.
+
+use super::arrivals::find_python;
+use super::inspection::{self, Stackreader, Standing};
+use super::session::rank;
+use crate::heap::{self, Samples};
+use crate::pyframes::Runtime;
+use crate::recording::{Ending, Event, Identity, Record, Update};
+use crate::target::core::{self, Core};
+use crate::target::modules::Modules;
+use anyhow::Result;
+use std::sync::Arc;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+pub struct Autopsy {
+    core: Arc<Core>,
+    modules: Modules,
+    python: Option<Arc<Runtime>>,
+    warnings: Vec<String>,
+    written: SystemTime,
+}
+
+impl Autopsy {
+    pub fn new(core: Core, written: SystemTime) -> Self {
+        let core = Arc::new(core);
+        let modules = Modules::new(core.clone(), &core.mappings);
+        let (python, warnings) = find_python(&modules);
+        Self { core, modules, python, warnings, written }
+    }
+
+    pub fn identity(&self) -> Identity {
+        let Core { notes, command, .. } = &*self.core;
+        Identity {
+            pid: notes.pid,
+            parent: notes.parent,
+            name: notes.name.clone(),
+            command: command.clone(),
+            began_unix_ms: self
+                .written
+                .duration_since(UNIX_EPOCH)
+                .map_or(0, |since| since.as_millis().min(1 << 46) as u64),
+            rank: rank(|name| self.core.variable(name)),
+            ..inspection::identify(&self.modules, self.python.as_deref())
+        }
+    }
+
+    /// Without `reads_objects`, the account stops at the allocators, which is much quicker.
+    pub fn take(self, reads_objects: bool) -> Result<Vec<Record>> {
+        let (notes, python) = (&self.core.notes, self.python.as_deref());
+        let mut reader = Stackreader::new(&self.modules, python, self.written);
+        // gdb gives the signal with which it has stopped the process.
+        let signal = Some(notes.signal).filter(|&signal| signal != 0 && signal != libc::SIGSTOP);
+        let stack = |(index, &(tid, registers)): (usize, &(u32, _))| {
+            let name = if index == 0 && signal.is_some() { "(took the signal)" } else { "" };
+            reader.whole(Standing { tid, name: name.into(), registers: core::registers(registers) })
+        };
+        let threads = notes.threads.iter().take(inspection::MOST_THREADS).enumerate().map(stack).collect();
+        drop(reader);
+        let account =
+            heap::take_account(&self.modules, python, &Samples::default(), reads_objects.then(inspection::room))?;
+        let mut records = inspection::records(self.identity(), account, threads, Ending::Dumped);
+        records.extend(signal.map(|signal| Record::Process(0, Update::Event(0, Event::Signal(signal)))));
+        records.extend(self.core.warnings().into_iter().chain(self.warnings).map(Record::Warning));
+        Ok(records)
+    }
+}

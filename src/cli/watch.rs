@@ -1,0 +1,98 @@
+//! `memattach watch`
+
+use super::capture_folder::{CaptureFolder, PAGE};
+use super::terminal::tell;
+use super::{attach, values};
+use crate::capture::{self, Observer, Triggers};
+use crate::recording::{Identity, Progress};
+use anyhow::Result;
+use signal_hook::consts::SIGUSR1;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Instant;
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  memattach watch 1234\n  memattach watch 1234 --rss 8GiB --attach-late --once",
+    arg_required_else_help = true
+)]
+pub struct Arguments {
+    #[command(flatten)]
+    attach: attach::Arguments,
+    #[command(flatten)]
+    threshold: Threshold,
+    /// Leave the process untouched until the first trigger. What it has allocated by then has holders, but no lines
+    #[arg(long)]
+    attach_late: bool,
+    /// End after the first capture
+    #[arg(long)]
+    once: bool,
+}
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Threshold {
+    /// Also capture when a process's RSS reaches this: 512M, 8GiB, 1.5g
+    #[arg(long, value_name = "SIZE", value_parser = values::size)]
+    pub rss: Option<u64>,
+}
+
+impl Threshold {
+    pub fn triggers(&self) -> Triggers {
+        Triggers { rss: self.rss, asked: Arc::default(), once: false, pending: None }
+    }
+}
+
+/// Says little, since it may go on for days, or share its terminal with the job.
+pub struct Watcher {
+    pub folder: CaptureFolder,
+    pub announcement: Option<&'static str>,
+    pub captures: u64,
+}
+
+pub const WATCHING: &str = "Watching";
+
+impl Observer for Watcher {
+    fn started(&mut self, identity: &Identity) {
+        self.announcement.iter().for_each(|verb| announce(verb, identity));
+    }
+
+    fn progressed(&mut self, _: &Progress) {}
+
+    fn captured(&mut self, reason: &str) {
+        self.captures += 1;
+        tell(&match self.folder.keep_moment(self.captures) {
+            Ok(()) => format!("Captured, because {reason}: {}", self.folder.path.join(PAGE).display()),
+            Err(error) => format!("Captured, because {reason}, but the reports could not be written yet: {error:#}"),
+        });
+    }
+}
+
+fn announce(verb: &str, identity: &Identity) {
+    let hint = if verb == WATCHING {
+        " It captures near a memory limit, on a failed allocation, on SIGUSR1, and at the end."
+    } else {
+        ""
+    };
+    tell(&format!("{verb} {} (pid {}).{hint}", identity.title(), identity.pid));
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let (mut plan, interrupted) = (arguments.attach.prepare()?, attach::interruption()?);
+    let mut triggers = Triggers { once: arguments.once, ..arguments.threshold.triggers() };
+    signal_hook::flag::register(SIGUSR1, triggers.asked.clone())?;
+    if arguments.attach_late {
+        let (identity, began) = (plan.session.identity(), Instant::now());
+        announce(WATCHING, &identity);
+        let is_over =
+            || interrupted.load(SeqCst) || plan.options.duration.is_some_and(|duration| began.elapsed() >= duration);
+        match capture::await_trigger(&mut plan.session, &triggers, is_over) {
+            Ok(reason) => triggers.pending = Some(reason),
+            Err(records) => return super::conclusion::conclude_look(plan.folder, plan.writer, Ok(records)).map(drop),
+        }
+    }
+    let announcement = Some(if arguments.attach_late { "Recording" } else { WATCHING });
+    let watcher = Watcher { folder: plan.folder.clone(), announcement, captures: 0 };
+    plan.options.triggers = Some(triggers);
+    plan.record(&interrupted, watcher)
+}

@@ -1,0 +1,376 @@
+//! A core dump, read as the process that it was.
+
+mod notes;
+mod originals;
+mod save;
+mod unpack;
+
+pub use notes::registers;
+pub use save::save;
+
+use super::elf::{self, Elf};
+use super::files::Files;
+use super::footprint::Footprint;
+use super::maps::{self, Mapping};
+use super::memory::{word, words};
+use super::process::variable;
+use super::ranges::Ranges;
+use super::subject::auxiliary_entry;
+use super::{Memory, PAGE, Subject};
+use anyhow::{Context, Result, ensure};
+use nix::unistd::{Whence, lseek};
+use notes::Notes;
+use object::LittleEndian as Le;
+use object::elf::{PF_W, PF_X, PT_LOAD, PT_NOTE};
+use object::read::elf::ProgramHeader;
+use originals::Original;
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+const MOST_SEGMENTS: u64 = 1 << 21;
+const LARGEST_NOTES: u64 = 256 << 20;
+const LONGEST_START: u64 = 1 << 20;
+const LONGEST_ARGUMENT: usize = 128 << 10;
+const STEP: u64 = 1 << 20;
+
+struct Segment {
+    range: Range<u64>,
+    offset: u64,
+    /// How much of it was dumped, and how much of that the file still has.
+    dumped: u64,
+    stored: u64,
+}
+
+/// The file alone, without the originals.
+struct Dump {
+    file: File,
+    segments: Vec<Segment>,
+}
+
+pub struct Core {
+    dump: Dump,
+    pub notes: Notes,
+    pub mappings: Vec<Mapping>,
+    pub command: Vec<String>,
+    environment: Vec<String>,
+    /// A mapping's made-up inode is its file's index here, plus one.
+    originals: Vec<Original>,
+    files: Files,
+    damage: Vec<String>,
+}
+
+impl Memory for File {
+    fn read_some(&self, at: u64, into: &mut [u8]) -> usize {
+        self.read_at(into, at).unwrap_or(0)
+    }
+}
+
+impl Dump {
+    fn segment_at(&self, address: u64) -> Option<&Segment> {
+        let index = self.segments.partition_point(|segment| segment.range.end <= address);
+        self.segments.get(index).filter(|segment| segment.range.start <= address)
+    }
+
+    /// The argument list and the environment lie on the main stack, right before the auxiliary vector.
+    fn start_of_process(&self, auxiliary: &[u64]) -> Option<(Vec<String>, Vec<String>)> {
+        let end = auxiliary_entry(auxiliary, libc::AT_RANDOM)? & !7;
+        let start = self.segment_at(end)?.range.start.max(end.saturating_sub(LONGEST_START));
+        let stack: Vec<u64> = words(&self.read_up_to(start, end.checked_sub(start)? as usize)).collect();
+        let before = &stack[..stack.windows(4).rposition(|words| auxiliary.starts_with(words))?];
+        let count_at = before.iter().rposition(|&word| (1..LONGEST_START).contains(&word))?;
+        let (arguments, environment) = before[count_at + 1..].split_at_checked(before[count_at] as usize)?;
+        let texts = |pointers: &[u64]| {
+            pointers.iter().take(4096).filter_map(|&at| self.read_text(at, LONGEST_ARGUMENT)).collect()
+        };
+        Some((texts(arguments), texts(environment)))
+    }
+
+    /// Where the file has no holes to tell, pages of zeros are taken for never written.
+    fn written(&self) -> Ranges {
+        let seek = |offset: u64, whence| lseek(&self.file, offset as i64, whence).ok().map(|found| found as u64);
+        let has_holes = seek(0, Whence::SeekHole) < seek(0, Whence::SeekEnd);
+        let mut written = Ranges::default();
+        for segment in &self.segments {
+            let (mut at, end) = (segment.offset, segment.offset + segment.stored);
+            let mut add = |part: Range<u64>| {
+                let (start, end) = (part.start - segment.offset, (part.end - segment.offset).next_multiple_of(PAGE));
+                written
+                    .push(segment.range.start + start - start % PAGE..segment.range.end.min(segment.range.start + end));
+            };
+            while let Some(start) = seek(at, Whence::SeekData).filter(|&start| start < end) {
+                at = if has_holes { seek(start, Whence::SeekHole).unwrap_or(end) } else { start + STEP }
+                    .clamp(start + 1, end);
+                if has_holes {
+                    add(start..at);
+                    continue;
+                }
+                let bytes = self.file.read_up_to(start, (at - start) as usize);
+                let pages = bytes.chunks(PAGE as usize).zip((start..).step_by(PAGE as usize));
+                pages.filter(|(page, _)| !unpack::is_empty(page)).for_each(|(_, page)| add(page..page + PAGE));
+            }
+        }
+        written
+    }
+}
+
+impl Memory for Dump {
+    fn read_some(&self, at: u64, into: &mut [u8]) -> usize {
+        let Some(segment) = self.segment_at(at) else { return 0 };
+        let skipped = at - segment.range.start;
+        let length = segment.stored.saturating_sub(skipped).min(into.len() as u64) as usize;
+        self.file.read_some(segment.offset.saturating_add(skipped), &mut into[..length])
+    }
+}
+
+fn program_headers(file: &File) -> Result<Vec<elf::Segment>> {
+    let header = file.read_up_to(0, 64);
+    notes::check_header(&header)?;
+    // More than 65,534 are counted in the first section's header.
+    let count = Some(word(&header, 56) & 0xffff)
+        .filter(|&count| count < 0xffff)
+        .unwrap_or_else(|| file.peek(word(&header, 40), 44) & 0xffff_ffff);
+    let bytes = file.read_up_to(word(&header, 32), count.min(MOST_SEGMENTS) as usize * size_of::<elf::Segment>());
+    let headers = object::slice_from_bytes(&bytes, bytes.len() / size_of::<elf::Segment>());
+    Ok(headers.map_or(Vec::new(), |(headers, _)| headers.to_vec()))
+}
+
+impl Core {
+    /// `root` stands for the root folder of the core's machine.
+    pub fn open(file: File, executable: Option<&Path>, root: &Path) -> Result<Self> {
+        let (file, damage) = unpack::unpack(file)?;
+        let (length, headers) = (file.metadata()?.len(), program_headers(&file)?);
+        let (mut notes, mut segments, mut mappings) = (Notes::default(), Vec::<Segment>::new(), BTreeMap::new());
+        for (offset, size) in headers.iter().filter(|it| it.p_type(Le) == PT_NOTE).take(4).map(|it| it.file_range(Le)) {
+            notes.add(&file.read_up_to(offset, size.min(LARGEST_NOTES).min(length) as usize));
+        }
+        let mut loads: Vec<_> = headers.iter().filter(|header| header.p_type(Le) == PT_LOAD).collect();
+        loads.sort_by_key(|header| header.p_vaddr(Le));
+        for header in loads {
+            let (range, (offset, dumped)) =
+                (header.p_vaddr(Le)..header.p_vaddr(Le).saturating_add(header.p_memsz(Le)), header.file_range(Le));
+            if is_plausible(&range) && segments.last().is_none_or(|last| last.range.end <= range.start) {
+                let (flags, dumped) = (header.p_flags(Le), dumped.min(range.end - range.start));
+                let mapping = Mapping {
+                    range: range.clone(),
+                    writable: flags.contains(PF_W),
+                    executable: flags.contains(PF_X),
+                    ..Mapping::default()
+                };
+                mappings.insert(range.start, mapping);
+                segments.push(Segment { range, offset, dumped, stored: dumped.min(length.saturating_sub(offset)) });
+            }
+        }
+        ensure!(
+            segments.iter().any(|it| it.stored > 0),
+            "it is cut off before any of the process's memory\nRaise the limit on cores (ulimit -c unlimited), and dump it again."
+        );
+        let dump = Dump { file, segments };
+        let (command, environment) = dump
+            .start_of_process(&notes.auxiliary)
+            .unwrap_or_else(|| (notes.arguments.split(' ').map(Into::into).collect(), Vec::new()));
+        let folder = variable(&environment, "PWD").unwrap_or("/".into());
+        let files = Files::below(root, folder.into())
+            .with_context(|| format!("cannot open {}\nGive --sysroot a folder.", root.display()))?;
+        let mut core = Self {
+            dump,
+            notes,
+            mappings: Vec::new(),
+            command,
+            environment,
+            originals: Vec::new(),
+            files,
+            damage: Vec::from_iter(damage),
+        };
+        core.place_files(mappings, executable);
+        Ok(core)
+    }
+
+    fn place_files(&mut self, mut mappings: BTreeMap<u64, Mapping>, executable: Option<&Path>) {
+        let (mut numbers, entry) = (BTreeMap::<&PathBuf, usize>::new(), self.auxiliary(libc::AT_ENTRY).unwrap_or(0));
+        for (range, offset, path) in self.notes.files.iter().filter(|(range, ..)| is_plausible(range)) {
+            let index = *numbers.entry(path).or_insert(self.originals.len());
+            self.originals.extend((index == self.originals.len()).then(|| Original::new(path.clone())));
+            let original = &mut self.originals[index];
+            if *offset == 0 && original.base.is_none() {
+                (original.base, original.head) = (Some(range.start), self.dump.read_up_to(range.start, PAGE as usize));
+            }
+            original.substitute =
+                original.substitute.take().or(executable.filter(|_| range.contains(&entry)).map(Into::into));
+            let mapping = mappings.entry(range.start).or_default();
+            *mapping = Mapping {
+                range: range.clone(),
+                offset: *offset,
+                inode: index as u64 + 1,
+                path: path.clone(),
+                ..mapping.clone()
+            };
+        }
+        if let Some(vdso) = self.auxiliary(libc::AT_SYSINFO_EHDR).and_then(|at| mappings.get_mut(&at)) {
+            vdso.path = "[vdso]".into();
+        }
+        for mut mapping in mappings.into_values() {
+            // gdb writes no header for what it leaves out, and so no flags.
+            mapping.executable |=
+                self.dump.segment_at(mapping.range.start).is_none() && self.is_code(&mapping) == Some(true);
+            self.mappings.extend(
+                self.mappings.last().is_none_or(|last| last.range.end <= mapping.range.start).then_some(mapping),
+            );
+        }
+    }
+
+    fn original(&self, mapping: &Mapping) -> Option<&Original> {
+        self.originals.get(mapping.inode.checked_sub(1)? as usize)
+    }
+
+    fn is_code(&self, mapping: &Mapping) -> Option<bool> {
+        let original = self.original(mapping)?;
+        let headers = elf::program_headers(if original.head.is_empty() {
+            original.elf(&self.files)?.bytes()
+        } else {
+            &original.head
+        })?;
+        let mut loads = headers.iter().filter(|header| header.p_type(Le) == PT_LOAD).peekable();
+        let linked =
+            mapping.range.start.wrapping_sub(original.base?).wrapping_add(loads.peek()?.p_vaddr(Le) & !(PAGE - 1));
+        let pages = |header: &elf::Segment| {
+            header.p_vaddr(Le) & !(PAGE - 1)..header.p_vaddr(Le).saturating_add(header.p_memsz(Le))
+        };
+        Some(loads.any(|header| header.p_flags(Le).contains(PF_X) && pages(header).contains(&linked)))
+    }
+
+    pub fn variable(&self, name: &str) -> Option<String> {
+        variable(&self.environment, name)
+    }
+
+    /// What is missing from it, and which of the files that were needed so far.
+    pub fn warnings(&self) -> Vec<String> {
+        let sum = |field: fn(&Segment) -> u64| self.dump.segments.iter().map(field).sum::<u64>();
+        let (dumped, missing) = (sum(|it| it.dumped), sum(|it| it.dumped - it.stored));
+        let cut = (missing > 0).then(|| {
+            format!(
+                "The core is cut off: {} of its {} MiB are missing. Those are its highest addresses, where stacks and the variables \
+                 of libraries lie. Raise the limit on cores (ulimit -c, or systemd's ProcessSizeMax).",
+                missing.div_ceil(1 << 20),
+                dumped.div_ceil(1 << 20)
+            )
+        });
+        let bare = self
+            .notes
+            .threads
+            .is_empty()
+            .then(|| "The core has lost its notes, so its threads, files and objects are unknown.".into());
+        self.damage.iter().cloned().chain(cut).chain(bare).chain(originals::warnings(&self.originals)).collect()
+    }
+
+    /// Stops at the end of a mapping.
+    fn read_stretch(&self, at: u64, into: &mut [u8]) -> usize {
+        if self.dump.segment_at(at).is_some_and(|segment| at - segment.range.start < segment.dumped) {
+            return self.dump.read_some(at, into);
+        }
+        let stored = |mapping: &Mapping| {
+            let bytes = self.original(mapping)?.elf(&self.files)?.bytes();
+            let rest = bytes.get(mapping.offset.checked_add(at - mapping.range.start)? as usize..)?;
+            Some(&rest[..rest.len().min(into.len()).min((mapping.range.end - at) as usize)])
+        };
+        let bytes = maps::find(&self.mappings, at).and_then(stored).unwrap_or_default();
+        into[..bytes.len()].copy_from_slice(bytes);
+        bytes.len()
+    }
+}
+
+fn is_plausible(range: &Range<u64>) -> bool {
+    !range.is_empty() && range.end < 1 << 57 && (range.start | range.end).is_multiple_of(PAGE)
+}
+
+impl Subject for Core {
+    fn read(&self, at: u64, into: &mut [u8]) -> usize {
+        super::memory::read_in_stretches(at, into, |at, into| self.read_stretch(at, into))
+    }
+
+    fn files(&self) -> &Files {
+        &self.files
+    }
+
+    fn auxiliary(&self, key: u64) -> Option<u64> {
+        auxiliary_entry(&self.notes.auxiliary, key)
+    }
+
+    fn open_module(&self, _: &Path, code: &Mapping, _: &[u8]) -> Option<Arc<Elf>> {
+        self.original(code)?.elf(&self.files).cloned()
+    }
+
+    fn footprint(&self) -> io::Result<Footprint> {
+        let (present, mappings) = (self.dump.written(), self.mappings.clone());
+        let private = mappings.iter().filter(|it| it.is_anonymous() || (it.writable && !it.is_shared_memory()));
+        let anonymous = private.flat_map(|mapping| present.within(mapping.range.clone())).collect();
+        Ok(Footprint { mappings, present, anonymous, ..Footprint::default() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::target::modules::Modules;
+    use crate::testing::damage;
+    use proptest::prelude::*;
+
+    fn notes() -> Notes {
+        let libc = maps::parse(&std::fs::read("/proc/self/maps").unwrap())
+            .into_iter()
+            .find(|it| it.path.ends_with("libc.so.6"))
+            .unwrap();
+        let (files, auxiliary) =
+            (vec![(0x10000..0x11000, 0, libc.path)], vec![libc::AT_RANDOM, 0x20800, libc::AT_ENTRY, 0x10010]);
+        Notes {
+            pid: 7,
+            parent: 1,
+            name: "job".into(),
+            arguments: "job -v".into(),
+            signal: 0,
+            threads: vec![(7, [0x20400; 27])],
+            auxiliary,
+            files,
+        }
+    }
+
+    fn small_core() -> Vec<u8> {
+        let mapping =
+            |range, executable: bool| Mapping { range, writable: !executable, executable, ..Mapping::default() };
+        let mut core: Vec<u8> = save::outline(
+            &notes(),
+            &[(mapping(0x10000..0x11000, true), PAGE), (mapping(0x20000..0x21000, false), PAGE)],
+        );
+        core.extend(&crate::testing::libc_bytes()[..2 * PAGE as usize]);
+        core
+    }
+
+    fn open(bytes: &[u8]) -> Result<Core> {
+        let file = tempfile::tempfile().unwrap();
+        file.write_all_at(bytes, 0).unwrap();
+        Core::open(file, None, Path::new("/"))
+    }
+
+    #[test]
+    fn what_is_saved_is_read_back() {
+        let core = open(&small_core()).unwrap();
+        assert_eq!((&core.notes, core.footprint().unwrap().present.total()), (&notes(), 2 * PAGE));
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn a_damaged_core_is_refused_or_accounted_within_its_size(bytes in damage(small_core(), 20..1000), cut in 0..6000usize) {
+            if let Ok(core) = open(&bytes[..bytes.len() - cut]) {
+                let (mappings, _) = (core.mappings.clone(), core.warnings());
+                let account = crate::heap::take_account(&Modules::new(Arc::new(core), &mappings), None, &Default::default(), None).unwrap();
+                prop_assert!(account.total() <= 2 * bytes.len() as u64);
+            }
+        }
+    }
+}

@@ -1,0 +1,228 @@
+//! `memattach inspect`, against what glibc, Python and PyTorch say of themselves.
+
+use crate::support::*;
+use nix::sys::signal::Signal;
+use serde_json::json;
+use std::process::{Command, Stdio};
+
+fn compile_for_glibc(version: &str) -> Built {
+    let sysroot = installed(&format!("glibc{version}/x86_64-conda-linux-gnu/sysroot")).display().to_string();
+    let libraries = format!("{sysroot}/lib64");
+    let flags = [
+        format!("--sysroot={sysroot}"),
+        format!("-B{sysroot}/usr/lib64"),
+        format!("-L{sysroot}/usr/lib64"),
+        format!("-Wl,--dynamic-linker={libraries}/ld-linux-x86-64.so.2,-rpath={libraries}"),
+    ];
+    compile("heap.c", &flags.each_ref().map(String::as_str))
+}
+
+#[test]
+fn the_heap_is_what_glibc_says_and_trimming_gives_what_was_promised() {
+    for built in
+        [compile("heap.c", &[]), compile("heap.c", &["-static"]), compile_for_glibc("2.28"), compile_for_glibc("2.39")]
+    {
+        let mut program = Program::native(&built.path);
+        let [live, free, mapped]: [f64; 3] = serde_json::from_str(&program.ask("")).unwrap();
+        let capture = inspect(&program, &[]);
+        assert_within(0.01, capture.figure("malloc/live") + capture.figure("malloc/cached"), live, "live");
+        assert_within(0.01, capture.figure("malloc/free"), free, "free");
+        assert_within(0.01, capture.figure("malloc/mapped"), mapped, "mapped");
+        assert!(
+            capture.figure("malloc/cached") > 0.0 && capture.figure("account/unexplained") < MIB,
+            "{}",
+            capture.text
+        );
+        let before = program.size("smaps_rollup", "Rss");
+        assert_within(0.01, capture.figure("rss/end"), before, "RSS");
+        program.ask("trim");
+        assert_within(
+            0.1,
+            capture.figure("malloc/trimmable"),
+            before - program.size("smaps_rollup", "Rss"),
+            "the gain",
+        );
+    }
+}
+
+#[test]
+fn a_corrupt_heap_costs_only_the_damaged_part() {
+    let built = compile("heap.c", &[]);
+    let mut program = Program::native(&built.path);
+    let whole = inspect(&program, &[]).figure("malloc/live");
+    program.ask("corrupt");
+    let capture = inspect(&program, &[]);
+    assert!(capture.figure("malloc/torn") > 0.0);
+    assert_within(0.05, capture.figure("malloc/live"), whole, "what is left");
+}
+
+#[test]
+fn memory_that_glibc_keeps_is_no_leak_and_names_its_line() {
+    let mut program = Program::python(python_with_torch(), "training.py");
+    program.order("torch.randn(1000, 1000); import ctypes");
+    let order = "exec(compile('x = [torch.ones(1000, 1000) for _ in range(100)]; history.append(torch.ones(1000, 1000)); del x', 'phase.py', 'exec'))";
+    let capture = record(&mut program, |program| program.order(order));
+    let first = &capture.summary["findings"][0];
+    assert!(
+        first["kind"] == "retained" && first["site"]["file"] == "phase.py" && !capture.has_problem(),
+        "{}",
+        capture.text
+    );
+    let before = program.size("smaps_rollup", "Rss");
+    program.order("ctypes.CDLL(None).malloc_trim(0)");
+    assert_within(0.1, capture.figure("malloc/trimmable"), before - program.size("smaps_rollup", "Rss"), "the gain");
+}
+
+fn check_holders(command: &mut Command, is_pymalloc: bool) -> Capture {
+    let mut program = Program::start(command.arg(fixture("holders.py")));
+    program.evaluate("0");
+    let counts = program.evaluate("[len(gc.get_objects()) + gc.get_freeze_count(), sys.getallocatedblocks()]");
+    let capture = inspect(&program, &[]);
+    for path in [
+        "__main__.history[0]",
+        "__main__.CACHE['users']",
+        "__main__.CACHE[<str>]",
+        "__main__.service.buffer",
+        "__main__.slotted.payload",
+        "__main__.queue",
+        "__main__.cached",
+        "__main__.closure.__closure__[0].cell_contents",
+        "__main__.generator.gi_frame.f_locals['pending']",
+        "__main__.last_error.__traceback__.tb_next.tb_frame.f_locals['doomed']",
+        "serve.<locals>.in_frame",
+    ] {
+        let holder = capture.entry("holders", "path", path);
+        assert_near(holder["exclusive"].as_f64().unwrap(), 8.5 * MIB, path);
+    }
+    assert!(!std::fs::read(capture.path.join("summary.json")).unwrap().windows(9).any(|text| text == b"swordfish"));
+    if is_pymalloc {
+        capture.assert_everything_is_explained();
+        assert_near(capture.figure("object_totals/garbage_bytes"), 8.0 * MIB, "the cycle");
+        assert_within(0.01, capture.figure("object_totals/tracked"), counts[0].as_f64().unwrap(), "tracked objects");
+        assert_within(0.01, capture.figure("object_totals/blocks"), counts[1].as_f64().unwrap(), "blocks");
+    }
+    assert!(program.was_never_touched());
+    capture
+}
+
+#[test]
+fn objects_and_holders_on_every_python() {
+    for minor in 8..=15 {
+        println!("3.{minor}");
+        check_holders(&mut Command::new(python(&format!("3.{minor}"))), true);
+    }
+    check_holders(&mut Command::new("/usr/bin/python3"), true);
+}
+
+#[test]
+fn under_another_allocator_holders_are_found_and_the_rest_is_said_to_be_unknown() {
+    let mut jemalloc = Command::new(python("3.12"));
+    jemalloc.env("LD_PRELOAD", "libjemalloc.so.2");
+    for mut command in [jemalloc, Command::new(python("3.13t")), Command::new(python("3.14t"))] {
+        let capture = check_holders(&mut command, false);
+        assert!(capture.warnings().contains("not how much of the rest is free"), "{}", capture.text);
+    }
+}
+
+#[test]
+fn every_tensor_of_an_adam_step_is_named_on_three_releases() {
+    for python in [python_with_torch(), installed("torch2.5/bin/python"), installed("torch2.1/bin/python")] {
+        let mut program = Program::python(python, "adam_step.py");
+        let capture = inspect(&program, &[]);
+        let expected = program.evaluate("expected()");
+        assert_eq!(expected.as_object().unwrap().len(), 11);
+        for (name, facts) in expected.as_object().unwrap() {
+            let found = capture.entry("tensors", "name", name);
+            assert_eq!(
+                (&json!([found["shape"], found["dtype"], found["bytes"]]), &found["device"]),
+                (facts, &json!("cpu")),
+                "{name}"
+            );
+        }
+        assert_eq!(capture.entry("tensor_totals", "role", "gradient")["bytes"], 4 * 1024 * 1025);
+        capture.assert_everything_is_explained();
+    }
+}
+
+#[test]
+fn frames_and_views_carry_their_buffers_and_shared_storage_counts_once() {
+    let mut program = Program::python(python_with_torch(), "training.py");
+    program.order(
+        "import pandas; table = pandas.DataFrame({'a': np.ones(4 << 20), 'b': np.ones(4 << 20, dtype='int32')})",
+    );
+    program.order("corner = np.ones(5 << 20)[:10]; whole = torch.ones(8 << 20); half = whole[: 4 << 20]");
+    let capture = inspect(&program, &[]);
+    assert_within(
+        0.05,
+        capture.entry("holders", "path", "__main__.table")["bytes"].as_f64().unwrap(),
+        48.0 * MIB,
+        "the frame",
+    );
+    assert_within(
+        0.05,
+        capture.entry("holders", "path", "__main__.corner")["pinned_by_views"].as_f64().unwrap(),
+        40.0 * MIB,
+        "the base",
+    );
+    assert_eq!(
+        ["whole", "half"].map(|name| capture.entry("tensors", "name", name)["bytes"].as_u64()),
+        [Some(32 << 20), Some(0)]
+    );
+    assert!(capture.entry("tensor_totals", "role", "saved_for_backward")["bytes"].as_f64().unwrap() >= 2.0 * MIB);
+    assert!(capture.report(&["--format", "folded"]).contains(";__main__.table;"));
+}
+
+#[test]
+fn reading_shares_no_page_less_and_touches_none() {
+    let mut program = Program::python(python("3.12"), "orders.py");
+    program.order(
+        "import mmap; hold(); shared = mmap.mmap(-1, 256 << 20); import signal; child = os.fork() or signal.pause()",
+    );
+    let child = program.evaluate("child").to_string();
+    let own = |program: &Program| program.size("smaps_rollup", "Pss_Anon") + program.size("smaps_rollup", "Pss_Shmem");
+    let before = own(&program);
+    let capture = inspect(&program, &[]);
+    Capture::of(memattach().args(["inspect", &child]));
+    assert!(own(&program) <= before + 0.25 * MIB && capture.figure("pss") < 0.7 * capture.figure("rss/end"));
+    program.order("os.kill(child, 9)");
+}
+
+#[test]
+fn a_pause_gives_native_stacks_and_is_safe_to_kill() {
+    let mut program = Program::python(python("3.12"), "orders.py");
+    program.order("hold(); hold(); hold()");
+    assert!(inspect(&program, &["--pause"]).process()["threads"].to_string().contains("__libc_start"));
+    let folder = tempfile::tempdir().unwrap();
+    let mut command = memattach();
+    let mut inspector = command
+        .args(["inspect", &program.pid.to_string(), "--pause"])
+        .current_dir(&folder)
+        .stdout(Stdio::null())
+        .spawn()
+        .unwrap();
+    program.await_state('t');
+    inspector.kill().and_then(|()| inspector.wait()).unwrap();
+    program.order("hold()");
+}
+
+#[test]
+fn an_exit_half_way_ends_in_a_partial_account_or_a_refusal() {
+    let mut program = Program::python(python("3.12"), "orders.py");
+    program.order("[hold() for _ in range(6)]");
+    let folder = tempfile::tempdir().unwrap();
+    let mut command = memattach();
+    let inspector = command
+        .args(["inspect", &program.pid.to_string(), "--pause"])
+        .current_dir(&folder)
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn();
+    program.await_state('t');
+    program.signal(Signal::SIGKILL);
+    let output = inspector.unwrap().wait_with_output().unwrap();
+    let said = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    assert!(
+        said.contains("the account is partial") || (output.status.code() == Some(1) && said.contains("cannot inspect")),
+        "{said}"
+    );
+}
