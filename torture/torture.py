@@ -177,7 +177,7 @@ class Torture:
                 summary = self.finish(recorder)
                 # Outside a terminal's process group, the kernel may discard SIGTSTP.
                 assert stop == signal.SIGTSTP or "stopped or starved" in str(summary["warnings"])
-                assert all(finding["severity"] != "problem" for finding in summary["findings"])
+                assert all(finding["severity"] != "problem" for finding in summary["findings"]), summary["findings"]
                 longest = max(longest, summary["sampling"]["longest_pause_seconds"])
         return f"longest pause {longest:.3f} s"
 

@@ -21,6 +21,14 @@ pub fn part_names(part: Part) -> (&'static str, &'static str) {
         Part::SharedMemory => ("shared_memory", "shared memory"),
         Part::Probes => ("memattach", "memattach's probes"),
         Part::Unexplained => ("unexplained", "unexplained"),
+        Part::Pinned => ("pinned_host", "pinned for copies to a GPU"),
+        Part::Workspaces => ("other_blocks", "other blocks in use, such as workspaces"),
+        Part::Rounding => ("rounding", "rounding inside blocks"),
+        Part::PendingFree => ("pending_free", "freed, waiting for another stream"),
+        Part::FreeInSegments => ("free_in_segments", "free blocks in split segments"),
+        Part::FreeSegments => ("free_segments", "wholly free segments"),
+        Part::OtherLibraries => ("other_libraries", "taken by other libraries while recording"),
+        Part::Context => ("context", "the context, and what other libraries took earlier"),
     }
 }
 
@@ -63,6 +71,15 @@ impl Process {
 
     /// A closing account is the last and most exact look at it.
     pub fn rss_end(&self) -> u64 {
-        self.closing_account().map_or(self.progress.rss_end, Account::total)
+        self.closing_account().filter(|_| self.viewed_device.is_none()).map_or(self.progress.rss_end, Account::total)
+    }
+
+    pub fn peak(&self) -> u64 {
+        self.rss_peak().max(self.rss_end())
+    }
+
+    /// What those two measure.
+    pub fn total_name(&self) -> String {
+        self.viewed_device.map_or("RSS".into(), |index| format!("allocated memory on cuda:{index}"))
     }
 }

@@ -42,6 +42,7 @@ impl Analysis<'_> {
         let has_hosts = processes.iter().any(|other| other.identity.host != process.identity.host);
         let details = [
             self.role(process),
+            process.viewed_device.map(|index| format!("cuda:{index}")),
             has_hosts.then(|| format!("on {}", process.identity.host)),
             Some(format!("pid {}", process.identity.pid)),
         ];

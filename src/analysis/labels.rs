@@ -11,10 +11,11 @@ pub enum Role {
     Allocator,
     /// Stands for other frames, folded or unknown.
     Marker,
+    Gpu,
 }
 
 impl Role {
-    pub const ALL: [Self; 5] = [Self::User, Self::Library, Self::Native, Self::Allocator, Self::Marker];
+    pub const ALL: [Self; 6] = [Self::User, Self::Library, Self::Native, Self::Allocator, Self::Marker, Self::Gpu];
 
     pub fn description(self, of_holders: bool) -> &'static str {
         match self {
@@ -25,6 +26,7 @@ impl Role {
             Self::Native => "native code",
             Self::Allocator => "allocator",
             Self::Marker => "folded or unknown frames",
+            Self::Gpu => "GPU allocator",
         }
     }
 }
@@ -127,6 +129,7 @@ impl Context<'_> {
             FrameKind::Python => self.python(frame),
             FrameKind::Native => self.native(frame),
             FrameKind::Missing => Label::marker(&frame.name),
+            FrameKind::Device => Label { role: Role::Gpu, ..Label::marker(&frame.name) },
             _ => Label { role: Role::Allocator, ..Label::marker(&frame.name) },
         }
     }

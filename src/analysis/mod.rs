@@ -2,6 +2,9 @@
 
 mod account;
 mod amount;
+mod budget;
+mod devices;
+mod diff;
 mod family;
 mod findings;
 mod labels;
@@ -17,7 +20,10 @@ mod views;
 
 pub use account::{part_names, role_names};
 pub use amount::Amount;
-pub use findings::{Finding, Severity};
+pub use budget::{Budgets, Outcome};
+pub use devices::Memory;
+pub use diff::{Change, Comparison, Direction};
+pub use findings::{Finding, Kind, Severity};
 pub use labels::{Label, Role};
 pub use listing::Row;
 pub use quality::Quality;
@@ -71,7 +77,15 @@ impl<'a> Analysis<'a> {
 
     pub fn title(&self, selection: &Selection) -> String {
         let is_core = self.recording.processes.iter().any(|process| process.ending == Some(Ending::Dumped));
-        if is_core { selection.title().replace("resident bytes", "bytes in the core") } else { selection.title() }
+        match (self.is_of_devices(), is_core) {
+            (true, _) => format!("{} (bytes on the GPU)", selection.subject()),
+            (_, true) => format!("{} (bytes in the core)", selection.subject()),
+            _ => format!("{} ({} bytes)", selection.subject(), selection.measure_name()),
+        }
+    }
+
+    pub fn is_of_devices(&self) -> bool {
+        self.recording.processes.iter().any(|process| process.viewed_device.is_some())
     }
 
     /// What was only read has no stacks, so its holders stand in for the default view.

@@ -60,6 +60,12 @@ impl Quality {
                 Ending::TakenOver => Some(format!("Another memattach took process {} over after {when}.", process.identity.pid)),
                 _ => None,
             }));
+            if let Some(lost) = process.devices.values().map(|device| device.lost).max().filter(|&lost| lost > 0) {
+                warnings.push(format!(
+                    "{} events on the GPU came faster than memattach could take them, and were lost.",
+                    count(lost)
+                ));
+            }
             if let Some((first, _)) = process.gaps.first() {
                 let missing = process.gaps.iter().map(|(from, to)| to - from).sum();
                 warnings.push(format!(

@@ -86,9 +86,8 @@ impl Site {
             .map_or(Vec::new(), |&stack| recording.frames_of(&process.stacks[stack as usize]))
     }
 
-    /// The telling calls between this line and the allocator, in its largest stack.
-    pub fn calls(&self, analysis: &Analysis, selection: &Selection) -> Vec<String> {
-        let frames = self.main_stack(analysis.recording, selection);
+    /// The telling calls between this line and the allocator, in one of its stacks.
+    pub fn calls(&self, analysis: &Analysis, frames: &[FrameId]) -> Vec<String> {
         let label = |frame: &FrameId| &analysis.labels[*frame as usize];
         let own = label(&self.frame);
         let inner = &frames[frames.iter().rposition(|frame| label(frame).place == own.place).map_or(0, |at| at + 1)..];

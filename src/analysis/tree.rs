@@ -20,8 +20,9 @@ pub enum Shown {
 }
 
 pub struct Branch {
-    /// `None` for the root.
-    pub shown: Option<Shown>,
+    pub label: Label,
+    /// With the whole signature and path.
+    pub full_name: String,
     pub amount: Amount,
     /// Largest first.
     pub children: Vec<usize>,
@@ -29,6 +30,49 @@ pub struct Branch {
 
 /// The root is branch 0.
 pub struct Tree(pub Vec<Branch>);
+
+/// Merges paths whose steps have the same keys.
+pub struct Sapling<K> {
+    branches: Vec<Branch>,
+    known: FxHashMap<(usize, K), usize>,
+}
+
+impl<K: std::hash::Hash + Eq> Sapling<K> {
+    pub fn new() -> Self {
+        let root = Branch {
+            label: Label::marker("everything"),
+            full_name: "everything".into(),
+            amount: Amount::default(),
+            children: Vec::new(),
+        };
+        Self { branches: vec![root], known: FxHashMap::default() }
+    }
+
+    /// The branches of a path, from the root on.
+    pub fn add(&mut self, analysis: &Analysis, path: impl IntoIterator<Item = (K, Shown)>) -> Vec<usize> {
+        let mut line = vec![0];
+        for (key, shown) in path {
+            let (at, new) = (line[line.len() - 1], self.branches.len());
+            line.push(*self.known.entry((at, key)).or_insert_with(|| {
+                self.branches[at].children.push(new);
+                let (label, full_name) = (analysis.label(shown), analysis.full_name(shown));
+                self.branches.push(Branch { label, full_name, amount: Amount::default(), children: Vec::new() });
+                new
+            }));
+        }
+        line
+    }
+
+    pub fn weigh(&mut self, line: &[usize], amount: Amount) {
+        line.iter().for_each(|&branch| self.branches[branch].amount += amount);
+    }
+
+    pub fn finish(mut self) -> Tree {
+        let sizes: Vec<f64> = self.branches.iter().map(|branch| branch.amount.bytes).collect();
+        self.branches.iter_mut().for_each(|branch| branch.children.sort_by(|&a, &b| sizes[b].total_cmp(&sizes[a])));
+        Tree(self.branches)
+    }
+}
 
 impl Analysis<'_> {
     /// Each run of plumbing becomes one marker. A run that only gets from one call to the next is left out.
@@ -133,30 +177,18 @@ impl Analysis<'_> {
     }
 
     pub fn tree(&self, selection: &Selection) -> Tree {
-        let mut branches = vec![Branch { shown: None, amount: Amount::default(), children: Vec::new() }];
-        let mut known = FxHashMap::default();
         // Overloads and template instances look the same, so they are drawn as one.
-        let mut alike = FxHashMap::default();
+        let (mut sapling, mut alike) = (Sapling::new(), FxHashMap::default());
         let mut first_alike = |shown| match shown {
             Shown::Frame(frame) => *alike.entry(&self.labels[frame as usize]).or_insert(shown),
             _ => shown,
         };
         for (path, amount) in self.paths(selection, true) {
-            let mut at = 0;
-            branches[0].amount += amount;
-            for shown in path {
-                let shown = first_alike(shown);
-                at = *known.entry((at, shown)).or_insert_with(|| {
-                    let new = branches.len();
-                    branches[at].children.push(new);
-                    branches.push(Branch { shown: Some(shown), amount: Amount::default(), children: Vec::new() });
-                    new
-                });
-                branches[at].amount += amount;
-            }
+            let line = sapling.add(self, path.into_iter().map(|shown| (first_alike(shown), shown)));
+            sapling.weigh(&line, amount);
         }
-        let sizes: Vec<f64> = branches.iter().map(|branch| branch.amount.bytes).collect();
-        branches.iter_mut().for_each(|branch| branch.children.sort_by(|&a, &b| sizes[b].total_cmp(&sizes[a])));
-        Tree(branches)
+        let mut tree = sapling.finish();
+        tree.0[0].label.name = format!("everything: {}", tree.0[0].amount);
+        tree
     }
 }

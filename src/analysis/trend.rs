@@ -17,9 +17,9 @@ impl Trend {
             .collect();
         let (mut trends, mut sums) = (vec![Self::default(); groups.len()], vec![0.0; groups.len()]);
         let mut held = FxHashMap::default();
-        let mut epochs = process.history.buckets().iter().peekable();
-        let last_ms = process.history.buckets().last().map_or(0, |(start, _)| *start);
-        for time in (0..=last_ms).step_by(process.history.width_ms() as usize) {
+        let mut epochs = process.course.history.buckets().iter().peekable();
+        let last_ms = process.course.history.buckets().last().map_or(0, |(start, _)| *start);
+        for time in (0..=last_ms).step_by(process.course.history.width_ms() as usize) {
             for (stack, change) in
                 epochs.next_if(|(start, _)| *start <= time).iter().flat_map(|(_, epoch)| &epoch.changes)
             {
@@ -33,7 +33,7 @@ impl Trend {
     }
 
     pub fn of_rss(process: &Process) -> Self {
-        Self(process.timeline.buckets().iter().map(|(_, interval)| interval.rss.low as f64).collect())
+        Self(process.course.timeline.buckets().iter().map(|(_, interval)| interval.rss.low as f64).collect())
     }
 
     /// The values between two fractions of the recording; never none, unless there are none at all.

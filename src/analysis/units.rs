@@ -16,6 +16,10 @@ pub fn bytes(bytes: f64) -> String {
     format!("{value:.decimals$} {}", UNITS[unit])
 }
 
+pub fn signed(change: f64) -> String {
+    format!("{}{}", if change < 0.0 { "-" } else { "+" }, bytes(change.abs()))
+}
+
 pub fn time(milliseconds: u64) -> String {
     let seconds = (milliseconds + 500) / 1000;
     match seconds {

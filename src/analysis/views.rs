@@ -44,14 +44,13 @@ impl Selection {
         self.view == View::Holders || (self.view != View::Allocated && self.measure == Measure::Resident)
     }
 
-    pub fn title(&self) -> String {
-        let view = match self.view {
+    pub fn subject(&self) -> &'static str {
+        match self.view {
             View::Live => "Allocated while recording and still held",
             View::Peak => "Allocated while recording and held at the peak",
             View::Allocated => "Allocated while recording, freed or not",
             View::Holders => "What keeps memory alive",
-        };
-        format!("{view} ({} bytes)", self.measure_name())
+        }
     }
 
     pub fn measure_name(&self) -> &'static str {
@@ -61,15 +60,15 @@ impl Selection {
     /// `None` in the `allocated` and `holders` views.
     pub fn held(&self, process: &Process, stack: StackId) -> Option<Held> {
         match self.view {
-            View::Live => process.usage.get(&stack).map(|usage| usage.held),
-            View::Peak => process.peak.get(&stack).copied(),
+            View::Live => process.course.usage.get(&stack).map(|usage| usage.held),
+            View::Peak => process.course.peak.get(&stack).copied(),
             View::Allocated | View::Holders => None,
         }
     }
 
     pub fn amount(&self, process: &Process, stack: StackId) -> Amount {
         let estimate = match self.view {
-            View::Allocated => process.usage.get(&stack).map(|usage| usage.allocated),
+            View::Allocated => process.course.usage.get(&stack).map(|usage| usage.allocated),
             _ => self.held(process, stack).map(|held| if self.is_resident() { held.resident } else { held.requested }),
         };
         estimate.unwrap_or_default().into()
@@ -77,7 +76,7 @@ impl Selection {
 
     pub fn blocks(&self, process: &Process, stack: StackId) -> u64 {
         match self.view {
-            View::Allocated => process.usage.get(&stack).map_or(0, |usage| usage.allocated_blocks),
+            View::Allocated => process.course.usage.get(&stack).map_or(0, |usage| usage.allocated_blocks),
             _ => self.held(process, stack).map_or(0, |held| held.blocks),
         }
     }

@@ -55,7 +55,7 @@ pub fn run<'a>(stage: &'a Arc<Stage>, sampler: Sampler<'a>, schedule: Schedule) 
     std::thread::scope(|scope| {
         let mut attended = Attended { desk, processors: FxHashSet::default() };
         let (mut end, mut reason, mut is_closing) = (Duration::MAX, Ending::TimeUp, false);
-        let (began, house, mut quiet) = (stage.began, schedule.house, (0, (0, 0)));
+        let (began, house, mut quiet) = (stage.began, schedule.house, (0, (0, 0, 0)));
         scope.spawn(|| faults::run(stage, desk));
         for tick in 0u64.. {
             desk.serve_until(Doorbell::COMMON, Instant::now() + stage.tick());
@@ -76,7 +76,8 @@ pub fn run<'a>(stage: &'a Arc<Stage>, sampler: Sampler<'a>, schedule: Schedule) 
                 sampler.spend((CLOSING_BUDGET * elapsed.div_duration_f64(CLOSING)).min(MOST_CLOSING_SHARE));
             }
             sampler.share_budget(house.budget_part());
-            let signs = (sampler.journal.progress.samples, sampler.journal.progress.rss_end);
+            let signs =
+                (sampler.journal.progress.samples, sampler.journal.progress.rss_end, sampler.devices.event_count());
             quiet = (if signs == quiet.1 { quiet.0 + 1 } else { 0 }, signs);
             stage.is_dozing.store(schedule.may_doze && quiet.0 > TICKS_UNTIL_DOZING, SeqCst);
             let (processors, batch) = (sampler.take_processors(), sampler.journal.take_batch());
@@ -114,7 +115,9 @@ impl Drop for Attended<'_, '_> {
         closed.store(1, SeqCst);
         crate::sys::futex_wake(closed);
         self.processors.iter().for_each(|&processor| channel.ring(Doorbell::of(processor)));
-        self.desk.sampler().journal.take_batch().send();
+        let sampler = &mut *self.desk.sampler();
+        sampler.devices.collect(&mut sampler.journal);
+        sampler.journal.take_batch().send();
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::events::BlockId;
 use crate::heap::Samples;
-use crate::recording::{Band, Change, Epoch, Estimate, Held, Interval, StackId, Usage};
+use crate::recording::{Band, Change, Epoch, Estimate, Held, Interval, StackId, Step, Usage};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -133,6 +133,7 @@ impl Books {
         Samples {
             live: self.blocks.values().map(|block| (block.stack, block.range.start, block.resident() as u64)).collect(),
             freed: self.freed.iter().map(|(&start, &(end, stack))| (stack, start..end)).collect(),
+            ..Samples::default()
         }
     }
 
@@ -256,16 +257,15 @@ impl Books {
         Epoch { changes: self.changed.epoch.drain().map(change).collect(), peak: std::mem::take(&mut self.epoch_peak) }
     }
 
-    pub fn take_usage(&mut self) -> Vec<(StackId, Usage)> {
+    pub fn take_totals(&mut self) -> [Step; 2] {
         let usage = |stack: StackId| {
             let account = &self.accounts[stack as usize];
             let (allocated, allocated_blocks) = (account.allocated.estimate(), account.allocated_blocks.round() as u64);
             (stack, Usage { held: account.holding.held(), allocated, allocated_blocks })
         };
-        self.changed.usage.drain().map(usage).collect()
-    }
-
-    pub fn take_peak(&mut self) -> (u64, Vec<(StackId, Held)>) {
-        (self.peak_ms, self.peak_changes.drain().collect())
+        [
+            Step::Usage(self.changed.usage.drain().map(usage).collect()),
+            Step::Peak(self.peak_ms, self.peak_changes.drain().collect()),
+        ]
     }
 }

@@ -27,7 +27,7 @@ fn check(health: Health, topic: &'static str, text: impl Into<String>) -> Check 
 }
 
 pub fn check_machine() -> Vec<Check> {
-    vec![kernel(), attaching(), page_faults(0)]
+    vec![kernel(), attaching(), page_faults(0), gpus()]
 }
 
 pub fn check_process(pid: i32) -> Vec<Check> {
@@ -55,8 +55,22 @@ pub fn check_process(pid: i32) -> Vec<Check> {
     let plan = Plan::of(process, &scene.modules, scene.python.as_deref());
     let mut checks = vec![kernel(), attaching, seccomp, python, allocators(&plan)];
     checks.extend(plan.warnings.iter().map(|warning| check(Health::Limited, "Allocators", warning)));
-    checks.extend([symbols(&scene.modules), page_faults(process.pid)]);
+    checks.extend([symbols(&scene.modules), page_faults(process.pid), gpus()]);
     checks
+}
+
+fn gpus() -> Check {
+    match crate::cuda::survey(|name| std::env::var(name).ok()) {
+        Ok(gpus) if gpus.is_empty() => check(Health::Good, "GPU", "NVIDIA's driver has no devices."),
+        Ok(gpus) => {
+            check(Health::Good, "GPU", gpus.iter().map(|gpu| gpu.name.as_str()).collect::<Vec<_>>().join(", ") + ".")
+        }
+        Err(reason) => check(
+            Health::Limited,
+            "GPU",
+            format!("There are no figures from a driver: {reason}. That matters only for jobs on a GPU."),
+        ),
+    }
 }
 
 fn kernel() -> Check {

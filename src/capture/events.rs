@@ -3,6 +3,7 @@
 use super::scene::Scene;
 use super::territory::Ground;
 use crate::probe::Kind;
+use crate::probe::channel::DeviceEvent;
 use crate::pyframes::Activation;
 use crate::recording::Progress;
 use crate::target::memory::Snapshot;
@@ -25,6 +26,11 @@ pub enum Origin {
     Sighting(Ground),
     /// A call that got no memory. The range is only a size.
     Failure(Kind),
+    /// The stack for this thread's next event on a device. The range is only a size.
+    Device {
+        kind: Kind,
+        thread_pointer: u64,
+    },
 }
 
 pub struct Sample {
@@ -49,6 +55,9 @@ pub enum Event {
         id: BlockId,
         remains: Vec<(BlockId, Range<u64>)>,
     },
+    Device(Vec<DeviceEvent>),
+    /// So many of those were lost.
+    DeviceOverrun(u64),
 }
 
 /// What happened during one tick.

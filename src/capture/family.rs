@@ -5,6 +5,7 @@ use super::scene::{Stage, TICK};
 use super::scribe::{Key, Message, Outlet, Scribe};
 use super::session::{Planted, Probing, Session};
 use super::triggers::Triggers;
+use crate::probe::channel::{Hold, Switch};
 use crate::recording::{Ending, Identity, Progress, Update, Writer};
 use crate::target::process::{self, Status};
 use crate::target::{Memory, Process, launch};
@@ -27,7 +28,7 @@ const MOST_SESSIONS: usize = 128;
 /// Following programs from their start may hold them up for this long, and then for this share of the time.
 const EXEC_ALLOWANCE: Duration = Duration::from_secs(2);
 const EXEC_SHARE: f64 = 0.01;
-/// A program that is ending waits at most this long for its account.
+/// A thread waits at most this long for its account.
 const LONGEST_HOLD: Duration = Duration::from_secs(30);
 
 pub trait Observer {
@@ -43,6 +44,8 @@ pub struct Options {
     pub probing: Probing,
     /// Whether each process's recording ends with an account of its memory.
     pub accounts: bool,
+    /// How many of each device's latest events are kept.
+    pub trace_length: usize,
     pub triggers: Option<Triggers>,
 }
 
@@ -66,7 +69,7 @@ pub enum Notice {
     /// An attempt on this process is over. If it has a session now, who it is.
     Tried(i32, Option<Identity>),
     Ended(Member, Option<Ending>),
-    Captured(String),
+    Captured(Option<String>),
 }
 
 #[derive(Clone)]
@@ -166,21 +169,26 @@ impl House<'_> {
         self.record(pid, planted);
     }
 
-    /// Keeps ending programs waiting for their accounts, for as long as we are alive and well.
+    /// Keeps threads waiting for their accounts, for as long as we are alive and well.
     fn pulse(&self, is_done: &AtomicBool) {
         crate::sys::prefer_prompt_scheduling();
         let mut held_since = FxHashMap::default();
         while !is_done.load(SeqCst) {
-            for Member { stage, outlet } in self.members().iter() {
-                match stage
+            let mut still_held = FxHashMap::default();
+            for (Member { stage, outlet }, hold) in
+                self.members().iter().flat_map(|member| [(member, Hold::End), (member, Hold::Shortage)])
+            {
+                let since = stage
                     .channel
-                    .held_end()
-                    .map(|_| held_since.entry(outlet.key).or_insert_with(Instant::now).elapsed())
-                {
-                    Some(held) if held > LONGEST_HOLD => stage.channel.hold_at_end(false),
-                    _ => stage.channel.pulse(),
+                    .is_holding(hold)
+                    .then(|| held_since.remove(&(outlet.key, hold)).unwrap_or_else(Instant::now));
+                still_held.extend(since.map(|since| ((outlet.key, hold), since)));
+                match since {
+                    Some(since) if since.elapsed() > LONGEST_HOLD => stage.channel.hold(hold, false),
+                    _ => stage.channel.pulse(hold),
                 }
             }
+            held_since = still_held;
             std::thread::sleep(TICK);
         }
     }
@@ -305,7 +313,7 @@ impl<'scope> Family<'scope, '_> {
                     self.end(member, ending);
                 }
                 Ok(Notice::Captured(reason)) => {
-                    observer.captured(&reason);
+                    reason.iter().for_each(|reason| observer.captured(reason));
                     lookout.end_capture();
                 }
                 Err(_) => {}
@@ -397,11 +405,8 @@ impl<'scope> Family<'scope, '_> {
             };
             let is_old_enough = SystemTime::now().duration_since(process.started()).is_ok_and(|age| age >= YOUNGEST);
             // Until its `exec`, the child of a `vfork` is its parent's memory.
-            let is_borrowed = || {
-                members.iter().any(|it| {
-                    it.stage.has_probes() && it.stage.channel.switch(&process) == crate::probe::channel::Switch::Ours
-                })
-            };
+            let is_borrowed =
+                || members.iter().any(|it| it.stage.has_probes() && it.stage.channel.switch(&process) == Switch::Ours);
             if (is_heir || (is_old_enough && process.rss() >= Some(SMALLEST)))
                 && !is_borrowed()
                 && process.name() != "memattach"

@@ -7,12 +7,17 @@ use super::sources::Sources;
 use super::stack_copy;
 use super::stacks::RawFrame;
 use crate::heap::{self, Samples};
+use crate::probe::channel::Hold;
 use crate::pyframes::{self, FrameReader, Runtime, Woven};
-use crate::recording::{Account, Ending, Event, Identity, Progress, Record, ThreadStack, Update};
+use crate::recording::{
+    Account, DeviceIndex, DeviceUpdate, Ending, Event, Identity, Progress, Record, Shortage, ThreadStack, TraceEntry,
+    Update,
+};
 use crate::target::limits::Limits;
 use crate::target::modules::Modules;
 use crate::target::stop::{Thread, while_one_is_stopped, while_stopped};
 use crate::target::{Memory, Process};
+use crate::torch::Allocator;
 use crate::unwind::{Registers, Symbolizer, Unwinder};
 use anyhow::{Context, Result};
 use std::fs::File;
@@ -169,8 +174,7 @@ impl Inspection {
         let pauses = pauses || core.is_some();
         let (Scene { target, modules, python, .. }, identity) = (&self.scene, self.identity());
         let (process, python) = (&target.process, python.as_deref());
-        let account =
-            || heap::take_account(modules, python, &Samples::default(), Some(room())).context("cannot read its memory");
+        let account = || self.scene.account(Samples::default(), true).context("cannot read its memory");
         let reader = || Stackreader::new(modules, python, process.started());
         let ((account, threads), pause) = match pauses {
             true => while_stopped(process, |threads| {
@@ -189,6 +193,27 @@ impl Inspection {
     }
 }
 
+impl Scene {
+    fn account(&self, samples: Samples, reads_objects: bool) -> std::io::Result<Account> {
+        let process = &self.target.process;
+        let parent = process
+            .status()
+            .ok()
+            .filter(|_| process.is_forked())
+            .and_then(|status| Process::open(status.number("PPid") as i32).ok());
+        let inherited = parent
+            .iter()
+            .flat_map(|parent| Allocator::all(process, &self.modules).into_iter().filter(|it| it.is_also_in(parent)));
+        let samples = Samples { inherited: inherited.collect(), ..samples };
+        let mut account =
+            heap::take_account(&self.modules, self.python.as_deref(), &samples, reads_objects.then(room))?;
+        if samples.inherited.is_empty() {
+            crate::cuda::add_cards(&mut account, process, &self.modules.updated(&process.mappings()?));
+        }
+        Ok(account)
+    }
+}
+
 fn with_caveat(mut account: Account, is_whole: bool) -> Account {
     account.warnings.extend(
         (!is_whole).then(|| "The process ended while its memory was being read, so the account is partial.".into()),
@@ -197,7 +222,7 @@ fn with_caveat(mut account: Account, is_whole: bool) -> Account {
 }
 
 /// `None` if the process is gone.
-fn account_of(stage: &Stage, samples: &Samples, house: &House) -> Option<Account> {
+fn account_of(stage: &Stage, samples: Samples, wants_objects: bool, house: &House) -> Option<Account> {
     let _turn = house.account_turn.lock().unwrap_or_else(PoisonError::into_inner);
     let (scene, process, time_ms) = (stage.scene(), &stage.target.process, stage.elapsed_ms());
     let own = || {
@@ -206,14 +231,13 @@ fn account_of(stage: &Stage, samples: &Samples, house: &House) -> Option<Account
     };
     let is_alone = house.members().iter().filter(|member| member.stage.scene().python.is_some()).count() <= 1;
     let reads_objects = process.pid == house.root || is_alone || own() >= SMALLEST_OWN;
-    let account =
-        heap::take_account(&scene.modules, scene.python.as_deref(), samples, reads_objects.then(room)).ok()?;
+    let account = scene.account(samples, wants_objects && reads_objects).ok()?;
     Some(with_caveat(Account { time_ms, ..account }, stage.is_intact()))
 }
 
 /// The account that ends a process's recording.
-pub fn close(stage: &Stage, samples: &Samples, house: &House, outlet: &Outlet) {
-    if let Some(account) = stage.is_intact().then(|| account_of(stage, samples, house)).flatten() {
+pub fn close(stage: &Stage, samples: Samples, house: &House, outlet: &Outlet) {
+    if let Some(account) = stage.is_intact().then(|| account_of(stage, samples, true, house)).flatten() {
         outlet.tell(vec![Update::Account(Box::new(account))], Vec::new());
     }
 }
@@ -233,9 +257,43 @@ pub fn capture(Member { stage, outlet }: &Member, reason: &str, house: &House) {
     }
     drop(reader);
     let samples = stage.ask_for_samples();
-    let account = house.options.accounts.then(|| account_of(stage, &samples, house)).flatten();
+    let account = house.options.accounts.then(|| account_of(stage, samples, true, house)).flatten();
     // A whole account from before is worth more than one that its death has cut short.
     let account = account.filter(|_| process.has_memory());
     outlet.tell(Vec::from_iter(account.map(|account| Update::Account(Box::new(account)))), Vec::new());
     outlet.flush();
+}
+
+/// Takes the state of a device whose allocator is about to throw, and then lets it.
+pub fn capture_shortage(
+    Member { stage, outlet }: &Member,
+    (index, request): (DeviceIndex, TraceEntry),
+    names_tensors: bool,
+    house: &House,
+) {
+    let reads_objects = names_tensors && house.options.accounts;
+    let account = account_of(stage, stage.ask_for_samples(), reads_objects, house);
+    let is_unchanged = stage.channel.is_holding(Hold::Shortage);
+    stage.channel.hold(Hold::Shortage, false);
+    let device = account
+        .iter()
+        .flat_map(|account| &account.devices)
+        .find(|device| device.index == index)
+        .filter(|_| is_unchanged);
+    let shortage = device.map(|device| DeviceUpdate::Shortage(Box::new(Shortage { request, account: device.clone() })));
+    let mut updates = Vec::from_iter(shortage.map(|shortage| Update::Device(index, shortage)));
+    updates.extend(
+        house
+            .options
+            .triggers
+            .is_some()
+            .then(|| Update::Event(request.time_ms, Event::Trigger(shortage_reason(index)))),
+    );
+    updates.extend(account.filter(|_| reads_objects).map(|account| Update::Account(Box::new(account))));
+    outlet.tell(updates, Vec::new());
+    outlet.flush();
+}
+
+pub fn shortage_reason(index: DeviceIndex) -> String {
+    format!("cuda:{index} ran out of memory")
 }

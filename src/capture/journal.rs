@@ -98,8 +98,8 @@ impl<'a> Journal<'a> {
         self.events.push(Event::Allocated(sample));
     }
 
-    pub fn freed(&mut self, id: BlockId, remains: Vec<(BlockId, Range<u64>)>) {
-        self.events.push(Event::Freed { id, remains });
+    pub fn note(&mut self, event: Event) {
+        self.events.push(event);
     }
 
     /// Everything since the last call.

@@ -1,6 +1,7 @@
 //! Replays the sampler's events into the books, and hands the changes to the scribe every second.
 
 use super::books::{Block, Books};
+use super::device_ledger::{DeviceLedger, Witness};
 use super::events::{Batch, BlockId, Event, Origin, Sample};
 use super::scene::Stage;
 use super::scribe::Outlet;
@@ -8,7 +9,7 @@ use super::stacks::Stacks;
 use super::territory::Ground;
 use super::weigher::{SMALLEST_WEIGHED, Weigher};
 use crate::heap::Samples;
-use crate::recording::{self, Progress, Update};
+use crate::recording::{self, Progress, Step, Update};
 use crate::target::residency::Pagemap;
 use rustc_hash::FxHashMap;
 use std::sync::PoisonError;
@@ -32,6 +33,7 @@ pub struct Ledger<'a> {
     scribe: &'a Outlet,
     stacks: Stacks,
     books: Books,
+    devices: DeviceLedger<'a>,
     weigher: Weigher<'a>,
     sightings: Vec<BlockId>,
     updates: Vec<Update>,
@@ -42,13 +44,14 @@ pub struct Ledger<'a> {
 }
 
 impl<'a> Ledger<'a> {
-    pub fn new(stage: &'a Stage, pagemap: Pagemap, scribe: &'a Outlet) -> Self {
+    pub fn new(stage: &'a Stage, pagemap: Pagemap, scribe: &'a Outlet, trace_length: usize) -> Self {
         let (stacks, weigher) = (Stacks::new(stage.scene()), Weigher::new(&stage.target.process, pagemap));
         Self {
             stage,
             scribe,
             stacks,
             books: Books::default(),
+            devices: DeviceLedger::new(stage, trace_length),
             weigher,
             sightings: Vec::new(),
             updates: Vec::new(),
@@ -70,7 +73,7 @@ impl<'a> Ledger<'a> {
             let askers = std::mem::take(&mut *self.stage.askers.lock().unwrap_or_else(PoisonError::into_inner));
             for asker in askers {
                 self.deliver();
-                let _ = asker.send(self.books.samples());
+                let _ = asker.send(self.devices.add_to(self.books.samples()));
             }
         }
         let shares = self.weigher.weigh_all(&self.books);
@@ -78,7 +81,7 @@ impl<'a> Ledger<'a> {
         self.books.observe(self.progress.elapsed_ms);
         self.close_epoch(self.progress.elapsed_ms);
         self.deliver();
-        self.books.samples()
+        self.devices.add_to(self.books.samples())
     }
 
     /// Weighs new blocks before they enter the books, so that an untouched one never counts towards the peak.
@@ -87,7 +90,7 @@ impl<'a> Ledger<'a> {
         for event in batches.iter().flat_map(|batch| &batch.events) {
             match event {
                 Event::Allocated(sample) if needs_weighing(sample) => survivors.insert(sample.id, sample.range.clone()),
-                Event::Allocated(_) => None,
+                Event::Allocated(_) | Event::Device(_) | Event::DeviceOverrun(_) => None,
                 Event::Freed { id, .. } => survivors.remove(id),
             };
         }
@@ -108,6 +111,10 @@ impl<'a> Ledger<'a> {
         for event in batch.events {
             match event {
                 Event::Allocated(sample) => self.allocate(&sample, shares.get(&sample.id).copied(), &batch.progress),
+                Event::Device(events) => {
+                    events.into_iter().for_each(|event| self.devices.replay(event, now, &mut self.books))
+                }
+                Event::DeviceOverrun(lost) => self.devices.lose(lost),
                 Event::Freed { id, remains } => {
                     let Some(block) = self.books.free(id) else { continue };
                     for (id, range) in remains {
@@ -126,7 +133,9 @@ impl<'a> Ledger<'a> {
         self.follow_rss(batch.progress.rss_end);
         self.books.observe(now);
 
-        self.updates.push(Update::Interval(before, self.books.take_interval(batch.progress.rss_end, now - before)));
+        self.updates
+            .push(Update::Step(Step::Interval(before, self.books.take_interval(batch.progress.rss_end, now - before))));
+        self.updates.extend(self.devices.close_interval(before, now, is_current));
         self.updates.extend(batch.gap.map(|(from, to)| Update::Gap(from, to)));
         self.progress = batch.progress;
         if before / EPOCH_MS != now / EPOCH_MS {
@@ -182,6 +191,16 @@ impl<'a> Ledger<'a> {
     fn allocate(&mut self, sample: &Sample, weighed: Option<f64>, progress: &Progress) {
         let kind = match sample.origin {
             Origin::Call { kind, .. } => kind,
+            Origin::Device { thread_pointer, .. } => {
+                let Some(stack) = self.stacks.add(self.stage, sample) else { return };
+                let witness = Witness {
+                    stack,
+                    size: sample.range.end,
+                    scale: sample.scale,
+                    is_segment: self.stacks.was_in_tensor_allocator,
+                };
+                return self.devices.expect(thread_pointer, witness);
+            }
             Origin::Failure(_) => return self.add_failure(sample, progress.elapsed_ms),
             _ => return self.add_pages(sample, weighed, progress),
         };
@@ -219,17 +238,14 @@ impl<'a> Ledger<'a> {
     }
 
     fn close_epoch(&mut self, time_ms: u64) {
-        self.updates.push(Update::Epoch(time_ms, self.books.take_epoch()));
+        self.updates.push(Update::Step(Step::Epoch(time_ms, self.books.take_epoch())));
+        self.updates.extend(self.devices.close_epoch(time_ms));
     }
 
     fn deliver(&mut self) {
         let mut updates = std::mem::take(&mut self.updates);
-        let (peak_ms, peak) = self.books.take_peak();
-        updates.extend([
-            Update::Usage(self.books.take_usage()),
-            Update::Peak(peak_ms, peak),
-            Update::Progress(self.progress.clone()),
-        ]);
+        updates.extend(self.books.take_totals().map(Update::Step).into_iter().chain(self.devices.take_totals()));
+        updates.push(Update::Progress(self.progress.clone()));
         self.scribe.deliver(std::mem::take(&mut self.stacks.new), updates, self.stage.take_warnings());
     }
 }
@@ -238,6 +254,6 @@ fn needs_weighing(sample: &Sample) -> bool {
     match sample.origin {
         Origin::Call { kind, .. } => kind.is_mapping() || sample.range.end - sample.range.start >= SMALLEST_WEIGHED,
         Origin::Fault(_) => true,
-        Origin::Sighting(_) | Origin::Failure(_) => false,
+        Origin::Sighting(_) | Origin::Failure(_) | Origin::Device { .. } => false,
     }
 }

@@ -17,6 +17,9 @@ const IDLE_READING: Duration = Duration::from_millis(250);
 /// After attaching late, the capture waits this long for samples.
 const FIRST_SAMPLES: Duration = Duration::from_secs(2);
 
+/// Naming the tensors holds a thread for seconds, so a program that runs out of GPU memory again is spared that.
+const NAMING_REST: Duration = Duration::from_secs(30);
+
 pub struct Lookout<'scope, 'env> {
     house: &'scope House<'env>,
     watchman: Watchman,
@@ -26,6 +29,7 @@ pub struct Lookout<'scope, 'env> {
     /// A reason to capture, and when.
     pending: Option<(String, Instant)>,
     is_capturing: bool,
+    last_naming: Option<Instant>,
 }
 
 impl<'scope, 'env> Lookout<'scope, 'env> {
@@ -40,6 +44,7 @@ impl<'scope, 'env> Lookout<'scope, 'env> {
             splits: FxHashMap::default(),
             pending,
             is_capturing: false,
+            last_naming: None,
         }
     }
 
@@ -71,10 +76,17 @@ impl<'scope, 'env> Lookout<'scope, 'env> {
 
     pub fn look(&mut self, scope: &'scope Scope<'scope, 'env>) {
         let (house, now) = (self.house, Instant::now());
+        let members = house.members().clone();
+        let shortage = |member: &Member| Some((member.clone(), member.stage.shortage.lock().ok()?.take()?));
+        if let Some((member, request)) = (!self.is_capturing).then(|| members.iter().find_map(shortage)).flatten() {
+            let names_tensors = self.last_naming.is_none_or(|last| now - last > NAMING_REST);
+            self.last_naming = if names_tensors { Some(now) } else { self.last_naming };
+            let reason = house.options.triggers.is_some().then(|| inspection::shortage_reason(request.0));
+            self.start(scope, reason, move || inspection::capture_shortage(&member, request, names_tensors, house));
+        }
         if now < self.next_reading {
             return;
         }
-        let members = house.members().clone();
         let Some(largest) = members.iter().max_by_key(|member| member.stage.target.process.rss()).cloned() else {
             return;
         };
@@ -98,12 +110,22 @@ impl<'scope, 'env> Lookout<'scope, 'env> {
             return;
         };
         let member = failed.cloned().unwrap_or(largest);
-        let capture = move || {
-            let _ =
-                std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| inspection::capture(&member, &reason, house)));
-            let _ = house.notices.send(Notice::Captured(reason));
+        self.start(scope, Some(reason.clone()), move || inspection::capture(&member, &reason, house));
+    }
+
+    /// `reason` is for one that `watch` is to report.
+    fn start(
+        &mut self,
+        scope: &'scope Scope<'scope, 'env>,
+        reason: Option<String>,
+        capture: impl FnOnce() + Send + 'scope,
+    ) {
+        let notices = self.house.notices.clone();
+        let work = move || {
+            let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(capture));
+            let _ = notices.send(Notice::Captured(reason));
         };
-        self.is_capturing = std::thread::Builder::new().spawn_scoped(scope, capture).is_ok();
+        self.is_capturing = std::thread::Builder::new().spawn_scoped(scope, work).is_ok();
     }
 
     fn tell_limit(&mut self, Member { outlet, .. }: &Member) {

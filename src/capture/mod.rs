@@ -6,6 +6,8 @@ mod attendants;
 mod autopsy;
 mod books;
 mod checkup;
+mod device_ledger;
+mod device_sampler;
 mod events;
 mod family;
 mod fault_polling;

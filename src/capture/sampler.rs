@@ -1,12 +1,13 @@
 //! Answers the probes, and takes in page faults. Target threads wait for this, so it only copies, and opens no file of theirs.
 
-use super::events::{BlockId, Origin};
+use super::device_sampler::DeviceSampler;
+use super::events::{BlockId, Event, Origin};
 use super::governor::Governor;
 use super::journal::{Journal, Standstill};
 use super::mappings::{Mappings, Note};
 use super::scene::Stage;
 use super::territory::{Ground, Territory};
-use crate::probe::channel::{Change, Mailbox, MappingChanges, Stream, Watched};
+use crate::probe::channel::{Change, Mailbox, MappingChanges, Purpose, Stream, Watched};
 use crate::recording::Ending;
 use crate::target::page_faults::{self, Fault};
 use crate::target::stop::Thread;
@@ -21,6 +22,7 @@ const TICKS_PER_SWEEP: u64 = 10;
 pub struct Sampler<'a> {
     stage: &'a Stage,
     pub journal: Journal<'a>,
+    pub devices: DeviceSampler<'a>,
     governor: Governor,
     watched: Watched<'a, Note>,
     mappings: Mappings,
@@ -33,6 +35,12 @@ pub struct Sampler<'a> {
     began: Instant,
     last_tick: Instant,
     ticks: u64,
+    high_water_before: u64,
+}
+
+/// It catches a spike between two ticks.
+fn high_water(stage: &Stage) -> u64 {
+    stage.target.process.status().map_or(0, |status| status.bytes("VmHWM"))
 }
 
 impl<'a> Sampler<'a> {
@@ -42,6 +50,7 @@ impl<'a> Sampler<'a> {
             stage,
             journal,
             governor,
+            devices: DeviceSampler::new(stage),
             watched: Watched::new(&stage.channel),
             mappings: Mappings::default(),
             changes: MappingChanges::new(&stage.channel),
@@ -52,6 +61,7 @@ impl<'a> Sampler<'a> {
             began,
             last_tick: began,
             ticks: 0,
+            high_water_before: high_water(stage),
         }
     }
 
@@ -84,21 +94,28 @@ impl<'a> Sampler<'a> {
         };
         let thread =
             Standstill { tid: call.tid, thread_pointer: call.thread_pointer, registers: call.caller, stack: None };
+        let stream = match call.purpose {
+            Purpose::Sample(stream) => stream,
+            Purpose::Device(deed) => {
+                self.processors.insert(call.processor);
+                return self.devices.serve(&mut self.journal, mailbox, &call, deed, thread);
+            }
+        };
         let Some(address) = call.address else {
             // Failed calls too must count against the budget, or a loop of them would wait every time.
-            let bytes = self.governor.sampled(call.stream, call.size) * call.size as f64;
-            self.governor.freed(call.stream, bytes);
+            let bytes = self.governor.sampled(stream, call.size) * call.size as f64;
+            self.governor.freed(stream, bytes);
             // Programs try mappings that they know may fail.
             if call.size > 0 && !call.kind.is_mapping() {
                 let sample = self.journal.take_sample(thread, Origin::Failure(call.kind), 0..call.size, 1.0);
                 self.journal.allocated(sample);
             }
-            channel.answer(mailbox, self.governor.next_countdown(call.stream));
+            channel.answer(mailbox, self.governor.next_countdown(stream));
             return;
         };
         self.collect_frees();
         self.processors.insert(call.processor);
-        let (stream, is_mapping) = (call.stream, call.kind.is_mapping());
+        let is_mapping = call.kind.is_mapping();
         let size = if is_mapping { call.size.next_multiple_of(PAGE) } else { call.size };
         let scale = self.governor.sampled(stream, call.size);
         let origin = Origin::Call { kind: call.kind, maps_a_file: call.maps_a_file };
@@ -205,7 +222,7 @@ impl<'a> Sampler<'a> {
     fn note_free(&mut self, note: Note, remains: Vec<(BlockId, Range<u64>)>) {
         let kept: u64 = remains.iter().map(|(_, range)| range.end - range.start).sum();
         self.governor.freed(note.stream, note.scale * (note.size - kept) as f64);
-        self.journal.freed(note.id, remains);
+        self.journal.note(Event::Freed { id: note.id, remains });
     }
 
     /// Returns the target's end, if that has come.
@@ -217,10 +234,17 @@ impl<'a> Sampler<'a> {
         let ending = self.stage.ending();
         self.journal.progress.rss_end = rss.filter(|_| ending.is_none()).unwrap_or(self.journal.progress.rss_end);
 
+        if ending.is_some() || self.ticks.is_multiple_of(TICKS_PER_SWEEP) {
+            let high =
+                Some(high_water(self.stage)).filter(|&high| high > self.high_water_before && self.stage.is_intact());
+            self.journal.progress.rss_high = high.unwrap_or(self.journal.progress.rss_high);
+        }
         let now = Instant::now();
         let waited = channel.waited().saturating_sub(self.waited_in_probes);
         self.waited_in_probes += waited;
-        self.governor.advance((now - self.last_tick).as_secs_f64(), waited.as_secs_f64());
+        let seconds = (now - self.last_tick).as_secs_f64();
+        let for_devices = self.devices.end_tick(&mut self.journal, seconds);
+        self.governor.advance(seconds, (waited.as_secs_f64() - for_devices).max(0.0));
         let (lost_before, last_ms) = (self.journal.progress.lost, self.journal.progress.elapsed_ms);
         self.journal.progress.elapsed_ms = (now - self.began).as_millis() as u64;
         (self.last_tick, self.ticks) = (now, self.ticks + 1);

@@ -4,7 +4,7 @@ use crate::heap::Samples;
 use crate::probe::Probes;
 use crate::probe::channel::{Channel, Switch};
 use crate::pyframes::Runtime;
-use crate::recording::Ending;
+use crate::recording::{DeviceIndex, Ending, TraceEntry};
 use crate::target::Target;
 use crate::target::modules::Modules;
 use crate::target::ranges::Ranges;
@@ -21,6 +21,7 @@ pub struct Scene {
     pub python: Option<Arc<Runtime>>,
     /// A sample with a frame in here is nested in another probed call, and counted there.
     pub probed_code: Vec<Range<u64>>,
+    pub tensor_allocator: Option<Range<u64>>,
 }
 
 impl Scene {
@@ -30,6 +31,7 @@ impl Scene {
 
     pub fn set_probes(&mut self, probes: &Probes) {
         self.probed_code = probes.islands.iter().chain(&probes.plan.heap_functions).cloned().collect();
+        self.tensor_allocator = probes.plan.tensor_allocator.clone();
     }
 }
 
@@ -57,6 +59,8 @@ pub struct Stage {
     pub shared_pages: OnceLock<Ranges>,
     /// An allocation has failed.
     pub has_failed: AtomicBool,
+    /// The request for device memory whose thread is being held, until someone takes care of it.
+    pub shortage: Mutex<Option<(DeviceIndex, TraceEntry)>>,
     /// Nothing has happened for a while, in a process that is not the first.
     pub is_dozing: AtomicBool,
     /// Who waits for the ledger's samples.
@@ -83,6 +87,7 @@ impl Stage {
             copied,
             shared_pages,
             has_failed,
+            shortage: Mutex::default(),
             is_dozing,
             askers,
             rss_start,

@@ -122,7 +122,7 @@ impl<'a> Scribe<'a> {
                 let is_notable = updates.iter().any(|update| match update {
                     Update::Identity(identity) => identity.python.is_some(),
                     Update::Progress(progress) => progress.rss_end >= SMALLEST_PROCESS,
-                    update => matches!(update, Update::Event(..)),
+                    update => matches!(update, Update::Event(..) | Update::Device(..)),
                 });
                 self.name(&mut member, stacks, records);
                 member.waiting.extend(updates);
@@ -147,9 +147,7 @@ impl<'a> Scribe<'a> {
                 records.extend(member.warnings.drain(..).map(Record::Warning));
             }
             None if member.waiting.len() > MOST_WAITING => member.waiting.retain(|update| match update {
-                Update::Usage(changes) => !changes.is_empty(),
-                Update::Peak(_, changes) => !changes.is_empty(),
-                Update::Epoch(_, epoch) => !epoch.changes.is_empty(),
+                Update::Step(step) => step.concerns_stacks(),
                 update => matches!(update, Update::Identity(_) | Update::Threads(_) | Update::Stacks(_)),
             }),
             None => {}

@@ -11,7 +11,7 @@ use super::sampler::Sampler;
 use super::scene::{Scene, Stage};
 use super::scribe::Outlet;
 use super::territory::Territory;
-use crate::probe::channel::Channel;
+use crate::probe::channel::{Channel, Hold};
 use crate::probe::{self, Probes};
 use crate::recording::{Ending, Identity, Update};
 use crate::target::files::Files;
@@ -64,7 +64,7 @@ impl Scene {
         let target = Arc::new(Target { process, files });
         let modules = Modules::new(target.clone(), &mappings);
         let (python, warnings) = find_python(&modules);
-        Ok((Self { target, modules, python, probed_code: Vec::new() }, warnings))
+        Ok((Self { target, modules, python, probed_code: Vec::new(), tensor_allocator: None }, warnings))
     }
 
     pub fn identity(&self) -> Identity {
@@ -129,7 +129,7 @@ impl Session {
             Ok(probes) => {
                 scene.set_probes(probes);
                 warnings.extend(probes.plan.warnings.iter().cloned());
-                probes.channel.hold_at_end(house.options.accounts);
+                probes.channel.hold(Hold::End, house.options.accounts);
                 probes.channel.follow_exec(house.follows_exec());
                 probes.channel.clone()
             }
@@ -159,7 +159,7 @@ impl Planted {
             let sampler = Sampler::new(stage, Journal::new(stage, to_ledger), governor, territory);
             let schedule = Schedule { house, may_doze: !is_first, reports: to_us };
             let sampler = scope.spawn(|| attendants::run(stage, sampler, schedule));
-            let ledger = Ledger::new(stage, pagemap, outlet);
+            let ledger = Ledger::new(stage, pagemap, outlet, house.options.trace_length);
             let ledger = scope.spawn(|| ledger.run(batches));
             for progress in reports {
                 let _ = house.notices.send(Notice::Progress(outlet.key, progress));
@@ -172,14 +172,16 @@ impl Planted {
             (sampler.join().ok(), ledger.join().ok())
         });
 
+        stage.channel.hold(Hold::Shortage, false);
         let warnings = leave(probes.as_mut(), process);
         let pauses = probes.iter().flat_map(|probes| &probes.pauses);
         outlet.tell(pauses.map(|pause| Update::Stop(pause.as_nanos() as u64)).collect(), warnings);
-        if let Some(samples) = samples.as_ref().filter(|_| house.options.accounts) {
+        let ending = ending.filter(|_| samples.is_some());
+        if let Some(samples) = samples.filter(|_| house.options.accounts) {
             inspection::close(stage, samples, house, outlet);
         }
-        stage.channel.hold_at_end(false);
-        ending.filter(|_| samples.is_some())
+        stage.channel.hold(Hold::End, false);
+        ending
     }
 }
 

@@ -29,13 +29,14 @@ pub struct Splits {
     due: Instant,
     last: Option<Reading>,
     split: Split,
-    /// What `/dev/shm` held at first, and what the process had written or faulted in by then.
-    first_shm: Option<(u64, u64)>,
+    /// What `/dev/shm` held at first, and what the process had written and faulted in by then.
+    first_shm: Option<[u64; 3]>,
+    uses_shm: bool,
 }
 
 impl Splits {
     pub fn new() -> Self {
-        Self { due: Instant::now(), last: None, split: Split::default(), first_shm: None }
+        Self { due: Instant::now(), last: None, split: Split::default(), first_shm: None, uses_shm: false }
     }
 
     /// `None` if it is not time yet.
@@ -90,12 +91,12 @@ impl Splits {
             .map_or(0, |it| (it.blocks() - it.blocks_free()) * it.fragment_size());
         let written: u64 =
             Status::from_file(process.path("io")).ok().and_then(|io| io.get("wchar").parse().ok()).unwrap_or(0);
-        let activity = written + process.faults() * PAGE;
-        let (first_used, first_activity) = *self.first_shm.get_or_insert((used, activity));
-        // Others use `/dev/shm` too, so this counts only for a process that is seen to.
-        let uses_it = !open.is_empty() || self.split.shared_memory > 0 || written > 0;
-        let left_behind =
-            if uses_it { used.saturating_sub(first_used).min(activity.saturating_sub(first_activity)) } else { 0 };
+        let now = [used, written, process.faults() * PAGE];
+        let first = *self.first_shm.get_or_insert(now);
+        let [grown, written, faulted] = [0, 1, 2].map(|index| now[index].saturating_sub(first[index]));
+        // Others use `/dev/shm` too. Every process has page faults, so those count only in one that is seen to use it.
+        self.uses_shm |= !open.is_empty();
+        let left_behind = grown.min(written + if self.uses_shm { faulted } else { 0 });
         open.values().sum::<u64>().max(left_behind)
     }
 }

@@ -87,6 +87,8 @@ pub struct Stacks {
     threads: FxHashMap<u32, u32>,
     stacks: FxHashMap<Stack, StackId>,
     pub new: NewStacks,
+    /// Whether the last stack went through PyTorch's CUDA allocator, and that is probed.
+    pub was_in_tensor_allocator: bool,
 }
 
 /// The number of `key`, counting it as `new` if it has none yet.
@@ -114,6 +116,7 @@ impl Stacks {
             threads: FxHashMap::default(),
             stacks: FxHashMap::default(),
             new: NewStacks::default(),
+            was_in_tensor_allocator: false,
         }
     }
 
@@ -135,6 +138,10 @@ impl Stacks {
         if native[..own].iter().any(|frame| self.scene.is_probed(frame.address)) {
             return None;
         }
+        let in_allocator = |frame: &unwind::Frame| {
+            self.scene.tensor_allocator.as_ref().is_some_and(|code| code.contains(&frame.address))
+        };
+        self.was_in_tensor_allocator = native.iter().any(in_allocator);
         // A guess by frame pointer that leaves all known code was wrong, unless it finds its way back.
         while native.len() > 1
             && end == End::NoTables
@@ -191,7 +198,7 @@ impl Stacks {
     fn add_thread(&mut self, sample: &Sample) -> u32 {
         let process = &self.scene.target.process;
         let tid = match sample.origin {
-            Origin::Call { .. } | Origin::Failure(_) => sample.tid,
+            Origin::Call { .. } | Origin::Failure(_) | Origin::Device { .. } => sample.tid,
             _ => process.own_tid(sample.tid as i32).unwrap_or(sample.tid),
         };
         let tid = if self.threads.len() < MOST_THREADS || self.threads.contains_key(&tid) { tid } else { 0 };
@@ -201,6 +208,7 @@ impl Stacks {
 
 fn innermost(origin: Origin) -> RawFrame {
     match origin {
+        Origin::Device { kind, .. } => RawFrame::Fixed(FrameKind::Device, kind.allocator_name()),
         Origin::Call { maps_a_file: true, .. } => RawFrame::Fixed(FrameKind::Mapped, "mmap of a file"),
         Origin::Call { kind, .. } | Origin::Failure(kind) => {
             RawFrame::Fixed(FrameKind::Allocator, kind.allocator_name())

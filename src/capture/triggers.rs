@@ -2,7 +2,7 @@
 
 use super::session::Session;
 use crate::analysis::units::bytes;
-use crate::recording::{Band, Ending, Event, Interval, Limit, Progress, Record, Series, Update};
+use crate::recording::{Band, Ending, Event, Interval, Limit, Progress, Record, Series, Step, Update};
 use crate::target::Process;
 use crate::target::limits::Limits;
 use std::collections::VecDeque;
@@ -201,7 +201,7 @@ pub fn await_trigger(
         Update::Identity(identity),
         Update::Ending(if cause.is_some() { Ending::Vanished } else { Ending::Interrupted }),
     ];
-    updates.extend(timeline.buckets().iter().map(|&(time, interval)| Update::Interval(time, interval)));
+    updates.extend(timeline.buckets().iter().map(|&(time, interval)| Update::Step(Step::Interval(time, interval))));
     updates.extend(cause.flatten().map(|event| Update::Event(progress.elapsed_ms, event)));
     updates.extend(watchman.limit.map(Update::Limit).into_iter().chain([Update::Progress(progress)]));
     let warning = Record::Warning("No trigger came in time, so with --attach-late only its RSS was followed.".into());

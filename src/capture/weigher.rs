@@ -37,6 +37,7 @@ pub struct Weigher<'a> {
     credit: f64,
     last_ms: u64,
     rss_when_weighed: u64,
+    highest_weighed: u64,
 }
 
 impl<'a> Weigher<'a> {
@@ -49,6 +50,7 @@ impl<'a> Weigher<'a> {
             credit: MOST_SAVED,
             last_ms: 0,
             rss_when_weighed: 0,
+            highest_weighed: 0,
         }
     }
 
@@ -79,10 +81,13 @@ impl<'a> Weigher<'a> {
 
         self.filling.retain(|&id| books.block(id).is_some_and(|block| block.share < 1.0 || !block.is_weighed));
         self.rss_when_weighed = self.rss_when_weighed.min(rss);
-        if rss >= self.rss_when_weighed + LARGE && self.credit > 0.0 {
+        // A kill may come soon, so a clear new high is worth weighing whatever it costs. There can be few of those.
+        let is_new_high = rss >= self.highest_weighed + LARGE.max(self.highest_weighed / 20);
+        if is_new_high || (rss >= self.rss_when_weighed + LARGE && self.credit > 0.0) {
+            self.highest_weighed = if is_new_high { rss } else { self.highest_weighed };
             self.rss_when_weighed = rss;
             // The newest first: they are the likeliest to be filling up.
-            for id in self.filling.clone().into_iter().rev().take(64) {
+            for id in self.filling.clone().into_iter().rev().take(if is_new_high { 512 } else { 64 }) {
                 shares.extend(
                     books.block(id).and_then(|block| Some((id, self.weigh(block.range.clone(), QUICK_PAGES)?))),
                 );

@@ -29,6 +29,8 @@ pub struct Arguments {
     method: Method,
 }
 
+const TRACE_LENGTH: usize = 10_000;
+
 #[derive(clap::Args, Default)]
 #[group(skip)]
 pub struct Method {
@@ -41,6 +43,9 @@ pub struct Method {
     /// Skip the closing account of all memory, for which a process that is exiting would wait a few seconds
     #[arg(long)]
     no_account: bool,
+    /// How many of the latest events of PyTorch's allocator to keep for each GPU [default: 10000]
+    #[arg(long, value_name = "EVENTS", value_parser = clap::value_parser!(u32).range(..=10_000_000))]
+    cuda_trace: Option<u32>,
 }
 
 impl Method {
@@ -50,7 +55,13 @@ impl Method {
             (_, true) => Probing::Forced,
             _ => Probing::WhereSafe,
         };
-        Options { duration, probing, accounts: !self.no_account, triggers: None }
+        Options {
+            duration,
+            probing,
+            accounts: !self.no_account,
+            trace_length: self.cuda_trace.map_or(TRACE_LENGTH, |events| events as usize),
+            triggers: None,
+        }
     }
 }
 

@@ -17,6 +17,8 @@ const MOMENTS_KEPT: u64 = 5;
 const REPORTS: [(&str, Format); 3] =
     [("summary.json", Format::Json), (PAGE, Format::Html), ("flamegraph.svg", Format::Svg)];
 
+const DEVICE_REPORTS: [(&str, Format); 2] = [(report::DEVICE_PAGE, Format::Html), ("flamegraph-cuda.svg", Format::Svg)];
+
 #[derive(clap::Args, Clone, Default)]
 #[group(skip)]
 pub struct Arguments {
@@ -65,8 +67,12 @@ impl CaptureFolder {
         let mut path = arguments.output.clone().unwrap_or_else(|| default_name(program, pid));
         path.extend(arguments.tag.iter().chain(&arguments.rank));
         let exists = |path: &Path| path.symlink_metadata().is_ok();
-        let holds_capture =
-            REPORTS.iter().map(|(name, _)| *name).chain([recording::FILE_NAME]).any(|name| exists(&path.join(name)));
+        let holds_capture = REPORTS
+            .iter()
+            .chain(&DEVICE_REPORTS)
+            .map(|(name, _)| *name)
+            .chain([recording::FILE_NAME])
+            .any(|name| exists(&path.join(name)));
         if holds_capture && !arguments.overwrite {
             bail!(
                 "{} already holds a capture\nChoose another folder with -o, add --tag NAME, or pass --overwrite.",
@@ -115,7 +121,14 @@ impl CaptureFolder {
         self.previous.iter().for_each(|previous| drop(fs::remove_file(previous)));
         let written =
             REPORTS.map(|(name, format)| self.write(name, report::render(analysis, format, &Default::default())));
-        written.into_iter().collect()
+        let view = analysis.recording.on_devices(None);
+        let of_devices = view.as_ref().map(|(view, _)| Analysis::new(view));
+        let write_or_remove = |(name, format)| match &of_devices {
+            Some(analysis) => self.write(name, report::render(analysis, format, &Default::default())),
+            // One from a capture that was overwritten would mislead.
+            None => Ok(drop(fs::remove_file(self.path.join(name)))),
+        };
+        written.into_iter().chain(DEVICE_REPORTS.map(write_or_remove)).collect()
     }
 
     /// Writes the reports of the recording so far, and keeps a copy of it and of the last few before.

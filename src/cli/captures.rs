@@ -56,8 +56,6 @@ pub fn read(files: &[PathBuf]) -> Result<Recording> {
         return Err(errors.remove(0));
     }
     let cause = |error: &anyhow::Error| format!("{error:#}").lines().next().unwrap_or_default().to_owned();
-    merged.warnings.extend(errors.iter().map(|error| format!("{LEFT_OUT}: {}.", cause(error))));
+    merged.warnings.extend(errors.iter().map(|error| format!("A capture is left out: {}.", cause(error))));
     Ok(merged)
 }
-
-pub const LEFT_OUT: &str = "A capture is left out";

@@ -12,7 +12,7 @@ pub fn conclude(folder: &CaptureFolder, mut writer: Writer, stream: Stream) -> R
     let recording = writer.into_recording();
     let analysis = Analysis::new(&recording);
     let saved = saved.and(folder.write_reports(&analysis));
-    stream.print(&report::render(&analysis, Format::Text, &terminal::options_for(stream, Selection::LIVE)))?;
+    stream.print(report::render(&analysis, Format::Text, &terminal::options_for(stream, Selection::LIVE)))?;
     saved.map_err(|error| {
         let folder = folder.path.display();
         anyhow!("cannot write everything into {folder}: {error}\nThe process runs on as before. Make room, then try `memattach report` on that folder.")

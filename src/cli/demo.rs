@@ -13,6 +13,7 @@ const SCRIPT_NAME: &str = "thumbnail_service.py";
 const SCRIPT: &str = include_str!("thumbnail_service.py");
 
 #[derive(clap::Args)]
+#[command(after_help = "Example:\n  memattach demo --duration 10")]
 pub struct Arguments {
     /// How long to record
     #[arg(short, long, value_name = "TIME", value_parser = values::duration, default_value = "5")]

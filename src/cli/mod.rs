@@ -3,11 +3,14 @@
 mod attach;
 mod capture_folder;
 mod captures;
+mod check;
 mod choice;
 mod conclusion;
 mod core;
 mod demo;
+mod diff;
 mod doctor;
+mod help;
 mod inspect;
 mod progress;
 mod report;
@@ -16,6 +19,7 @@ mod supervisor;
 mod terminal;
 mod top;
 mod values;
+mod viewing;
 mod watch;
 
 use clap::error::ErrorKind;
@@ -51,20 +55,35 @@ enum Command {
     Top(top::Arguments),
     /// Render a capture again, in another format or view
     Report(report::Arguments),
+    /// Show what has changed between two captures
+    Diff(diff::Arguments),
+    /// Hold a capture to budgets, for CI
+    Check(check::Arguments),
     /// Say what will work here or on one process, and how to fix what will not
     Doctor(doctor::Arguments),
     /// Start a small leaky program, record it and show the result
     Demo(demo::Arguments),
+    /// Print completions for a shell
+    #[command(
+        after_help = "Example:\n  memattach completions bash > ~/.local/share/bash-completion/completions/memattach"
+    )]
+    Completions { shell: clap_complete::Shell },
+    /// Print the manual page
+    #[command(after_help = "Example:\n  memattach manual | man -l -")]
+    Manual,
     /// The demo's program where there is no Python
     #[command(hide = true)]
     DemoProgram,
     /// Makes the probes' system calls, to see whether a seccomp filter allows them
     #[command(name = crate::target::seccomp::REHEARSAL, hide = true)]
     Rehearse,
+    /// Prints what NVIDIA's driver says of the devices
+    #[command(name = crate::cuda::SURVEY, hide = true)]
+    Survey,
 }
 
 pub fn main() -> ExitCode {
-    let arguments = Arguments::parse();
+    let arguments = Arguments::try_parse().unwrap_or_else(|error| help::with_suggestion(error).exit());
     let result = match arguments.command {
         None if !arguments.attach.names_a_process() => {
             Arguments::command().error(ErrorKind::MissingRequiredArgument, "give a PID, or --name TEXT").exit()
@@ -72,6 +91,10 @@ pub fn main() -> ExitCode {
         None => attach::run(arguments.attach),
         Some(Command::Inspect(arguments)) => inspect::run(arguments),
         Some(Command::Run(arguments)) => return run::run(arguments).unwrap_or_else(fail),
+        Some(Command::Check(arguments)) => return check::run(arguments).unwrap_or_else(fail),
+        Some(Command::Diff(arguments)) => diff::run(arguments),
+        Some(Command::Completions { shell }) => terminal::print(help::completions(shell)),
+        Some(Command::Manual) => help::manual().and_then(terminal::print),
         Some(Command::Core(arguments)) => core::run(arguments),
         Some(Command::Watch(arguments)) => watch::run(arguments),
         Some(Command::Top(arguments)) => top::run(arguments),
@@ -79,6 +102,7 @@ pub fn main() -> ExitCode {
         Some(Command::Demo(arguments)) => demo::run(arguments),
         Some(Command::Doctor(arguments)) => doctor::run(arguments),
         Some(Command::Rehearse) => return if crate::probe::rehearse() { ExitCode::SUCCESS } else { ExitCode::FAILURE },
+        Some(Command::Survey) => terminal::print(crate::cuda::answer()),
         Some(Command::DemoProgram) => demo::leak_natively(),
     };
     result.map_or_else(fail, |()| ExitCode::SUCCESS)

@@ -1,18 +1,16 @@
 //! `memattach report`
 
-use super::capture_folder::give_to_caller;
-use super::{captures, terminal};
-use crate::analysis::{Analysis, Measure, Selection, View};
-
-use crate::report::{self, Format, Options};
-use anyhow::{Context, Result, bail};
-use std::fs::{self, File};
-use std::io::Write;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use super::{captures, terminal, values, viewing};
+use crate::analysis::{Analysis, Memory};
+use crate::report::{self, Format};
+use anyhow::{Result, ensure};
+use std::io::IsTerminal;
+use std::path::PathBuf;
 
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  memattach report memattach-train.py-1234-* --format svg --view peak -o peak.svg")]
+#[command(
+    after_help = "Examples:\n  memattach report capture --format svg --view peak -o peak.svg\n  memattach report capture --memory cuda"
+)]
 pub struct Arguments {
     /// A capture's folder, or its recording file. Several are merged, and so are the ranks in one folder
     #[arg(value_name = "DIR", required = true)]
@@ -20,40 +18,40 @@ pub struct Arguments {
     /// What to make
     #[arg(short, long, value_enum, default_value_t)]
     format: Format,
-    /// Which memory to show
-    #[arg(long, value_enum, default_value_t)]
-    view: View,
-    /// How to count it; the allocated view is always requested bytes
-    #[arg(long, value_enum, default_value_t)]
-    measure: Measure,
-    /// The file to write [default: standard output]
-    #[arg(short, long, value_name = "FILE")]
-    output: Option<PathBuf>,
+    #[command(flatten)]
+    viewing: viewing::Arguments,
+    /// Show only this process
+    #[arg(long, value_parser = values::pid)]
+    pid: Option<i32>,
 }
 
-pub fn run(arguments: Arguments) -> Result<()> {
-    let files = captures::find(&arguments.captures)?;
-    let recording = captures::read(&files)?;
+pub fn run(Arguments { captures, format, viewing, pid }: Arguments) -> Result<()> {
+    let would_garble = format.is_binary() && viewing.file().is_none() && std::io::stdout().is_terminal();
+    ensure!(!would_garble, "that format is not text\nGive -o a file.");
+    let files = captures::find(&captures)?;
+    let mut recording = captures::read(&files)?;
+    recording.processes.retain(|process| pid.is_none_or(|pid| pid == process.identity.pid));
+    ensure!(
+        !recording.processes.is_empty(),
+        "the capture has no such process\nIts summary.json lists those that it has."
+    );
+    let memory =
+        if format.is_for_devices() && viewing.memory == Memory::Host { Memory::Cuda(None) } else { viewing.memory };
+    let recording = viewing::of_memory(recording, memory)?;
+    let mut owners: Vec<_> =
+        recording.processes.iter().map(|process| (&process.identity.host, process.identity.pid)).collect();
+    owners.dedup();
+    let pids: Vec<String> = owners.iter().map(|(_, pid)| pid.to_string()).collect();
+    ensure!(
+        format != Format::TorchSnapshot || pids.len() == 1,
+        "a snapshot is of one process\nChoose one with --pid: {}.",
+        pids.join(", ")
+    );
     let analysis = Analysis::new(&recording);
-    // The other formats carry their warnings inside.
-    if matches!(arguments.format, Format::Folded | Format::Svg | Format::Lines) {
-        analysis.warnings.iter().for_each(|warning| terminal::tell(&format!("Warning: {warning}")));
-    }
-    let selection = Selection { view: arguments.view, measure: arguments.measure };
-    let Some(output) = arguments.output.filter(|output| output != Path::new("-")) else {
-        return terminal::print(&report::render(&analysis, arguments.format, &terminal::options(selection)));
-    };
-    let identity = |path| fs::metadata(path).map(|file| (file.dev(), file.ino())).ok();
-    if files.iter().any(|file| identity(file) == identity(&output)) {
-        bail!("{} is the recording itself\nNothing was changed. Give -o another file.", output.display());
-    }
-    let (text, is_new) =
-        (report::render(&analysis, arguments.format, &Options { selection, ..Options::default() }), !output.exists());
-    let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&output);
-    file.and_then(|mut file| file.write_all(text.as_bytes()))
-        .with_context(|| format!("cannot write {}", output.display()))?;
-    if is_new {
-        give_to_caller(&output);
-    }
-    Ok(())
+    analysis
+        .warnings
+        .iter()
+        .filter(|_| !format.carries_warnings())
+        .for_each(|warning| terminal::tell(&format!("Warning: {warning}")));
+    viewing.write(report::render(&analysis, format, &viewing.options()), &files)
 }

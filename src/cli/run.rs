@@ -1,6 +1,7 @@
 //! `memattach run`
 
 use super::capture_folder::{self, CaptureFolder};
+use super::check::Budgets;
 use super::supervisor::{self, Job};
 use super::terminal::{Stream, tell};
 use super::watch::{Threshold, WATCHING, Watcher};
@@ -30,8 +31,10 @@ pub struct Arguments {
     watch: bool,
     #[command(flatten)]
     threshold: Threshold,
+    #[command(flatten)]
+    budgets: Budgets,
     /// The command and its arguments
-    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    #[arg(required = true, trailing_var_arg = true, value_name = "CMD", help_heading = None)]
     command: Vec<OsString>,
 }
 
@@ -53,11 +56,13 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     command.arg0(name).args(&arguments.command[1..]);
     let Some(program) = program else { supervisor::become_command(command) };
     let job = supervisor::split(command, arguments.watches())?;
-    let recording = record(&arguments, job, &program);
-    if let Err(error) = &recording {
-        tell(&format!("memattach: {error:#}"));
+    match (record(&arguments, job, &program), arguments.budgets.are_given()) {
+        (recording, true) => arguments.budgets.judge(&recording?, Default::default(), Stream::Errors),
+        (recording, false) => {
+            recording.err().iter().for_each(|error| tell(&format!("memattach: {error:#}")));
+            Ok(ExitCode::SUCCESS)
+        }
     }
-    Ok(ExitCode::SUCCESS)
 }
 
 impl Arguments {

@@ -22,13 +22,13 @@ pub enum Stream {
 
 impl Stream {
     pub fn name_file(self, what: &str, path: &std::path::Path) -> Result<()> {
-        self.print(&format!("{what}: {}\n", printable(&path.to_string_lossy())))
+        self.print(format!("{what}: {}\n", printable(&path.to_string_lossy())))
     }
 
-    pub fn print(self, text: &str) -> Result<()> {
+    pub fn print(self, text: impl AsRef<[u8]>) -> Result<()> {
         match self {
             Self::Output => print(text),
-            Self::Errors => Ok(drop(io::stderr().write_all(text.as_bytes()))),
+            Self::Errors => Ok(drop(io::stderr().write_all(text.as_ref()))),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Parsers for the values of options.
 
+use crate::analysis::Memory;
 use std::time::Duration;
 
 const LONGEST: Duration = Duration::from_secs(10 * 365 * 86400);
@@ -25,6 +26,27 @@ pub fn size(text: &str) -> Result<u64, &'static str> {
     };
     let bytes = number.parse::<f64>().ok().zip(factor).map(|(number, factor)| number * factor);
     bytes.filter(|&bytes| bytes < 1e18).map(|bytes| bytes as u64).ok_or("give a size such as 512M, 2GiB or 1.5g")
+}
+
+/// As a share of one.
+pub fn percent(text: &str) -> Result<f64, &'static str> {
+    let number = text.strip_suffix('%').and_then(|number| number.trim().parse::<f64>().ok());
+    number
+        .filter(|number| (0.0..1e9).contains(number))
+        .map(|number| number / 100.0)
+        .ok_or("give a percentage such as 10%")
+}
+
+pub fn memory(text: &str) -> Result<Memory, &'static str> {
+    match text {
+        "host" => Ok(Memory::Host),
+        "cuda" => Ok(Memory::Cuda(None)),
+        _ => text
+            .strip_prefix("cuda:")
+            .and_then(|index| index.parse().ok())
+            .map(|index| Memory::Cuda(Some(index)))
+            .ok_or("give host, cuda or cuda:N"),
+    }
 }
 
 pub fn pid(text: &str) -> Result<i32, &'static str> {

@@ -1,6 +1,7 @@
 //! What memory holds now. Nothing is run in the target, and everything read from it may be torn or corrupt.
 
 mod blocks;
+mod devices;
 mod glibc;
 mod graph;
 mod holders;
@@ -9,7 +10,7 @@ mod regions;
 mod sweep;
 
 use crate::pyframes::Runtime;
-use crate::recording::{Account, Part, StackId};
+use crate::recording::{Account, DeviceIndex, Part, StackId};
 use crate::target::maps;
 use crate::target::modules::Modules;
 use crate::target::ranges::Ranges;
@@ -33,6 +34,18 @@ pub struct Samples {
     pub live: Vec<(StackId, u64, u64)>,
     /// The last sampled block that was freed at each place.
     pub freed: Vec<(StackId, Range<u64>)>,
+    pub devices: std::collections::BTreeMap<DeviceIndex, DeviceSamples>,
+    pub pinned: Vec<Range<u64>>,
+    /// Copies that `fork` has made of a parent's allocators, which hold nothing.
+    pub inherited: Vec<crate::torch::Allocator>,
+}
+
+#[derive(Default)]
+pub struct DeviceSamples {
+    /// By address, the stack of each tensor that has one, and the bytes that it stands for.
+    pub tensors: FxHashMap<u64, (StackId, u64)>,
+    /// What other libraries have taken from the driver.
+    pub other: u64,
 }
 
 /// `room` is how much memory reading the objects may take, if they are to be read. It fails only if not even the mappings can be read.
@@ -51,10 +64,18 @@ pub fn take_account(
         (Regions::new(), Census::new(python.and(room).map_or(0, |room| room / BYTES_PER_BLOCK)));
 
     let statics = regions::static_data(modules);
-    regions::add_files(memory, &statics, &mut regions);
+    devices::add(memory, samples, &mut account);
+    let cached = if account.devices.is_empty() { Vec::new() } else { crate::torch::pinned_blocks(&memory, modules) };
+    let pinned: Ranges = cached
+        .into_iter()
+        .chain(samples.pinned.iter().cloned())
+        .flat_map(|block| footprint.present.within(block))
+        .collect();
+    add(&mut regions, Part::Pinned, "", pinned.total());
+    regions::add_files(memory, &statics, &pinned, &mut regions);
     let files =
         footprint.mappings.iter().filter(|mapping| !mapping.is_anonymous()).map(|mapping| mapping.range.clone());
-    let mut left = anonymous.without(&files.chain(statics.iter()).collect());
+    let mut left = anonymous.without(&files.chain(statics.iter()).chain(pinned.iter()).collect());
     // Each kind of memory takes its pages out of what is left, so none is counted twice.
     let mut take = |ranges: &Ranges| {
         let before = left.total();

@@ -22,8 +22,8 @@ pub fn static_data(modules: &Modules) -> Ranges {
     modules.iter().flat_map(|module| module.data_ranges()).map(pages).collect()
 }
 
-/// Adds the modules' variables, and every mapping that is not anonymous.
-pub fn add_files(memory: Gentle, statics: &Ranges, regions: &mut Regions) {
+/// Adds the modules' variables, and every mapping that is neither anonymous nor pinned.
+pub fn add_files(memory: Gentle, statics: &Ranges, pinned: &Ranges, regions: &mut Regions) {
     let (footprint, mut owner) = (memory.footprint, String::new());
     for mapping in &footprint.mappings {
         let (path, module) =
@@ -34,6 +34,8 @@ pub fn add_files(memory: Gentle, statics: &Ranges, regions: &mut Regions) {
         let variables: u64 = statics.within(mapping.range.clone()).map(written).sum();
         add(regions, Part::StaticData, &owner, variables);
         let rest = footprint.present.bytes_in(mapping.range.clone()) - variables;
+        let rest =
+            if mapping.is_anonymous() { rest } else { rest.saturating_sub(pinned.bytes_in(mapping.range.clone())) };
         match () {
             _ if mapping.is_anonymous() => {
                 add(regions, Part::Libraries, "the kernel", rest + variables - written(mapping.range.clone()))

@@ -3,6 +3,7 @@
 use super::Kind;
 use super::allocators::{self, Allocator, Function};
 use super::detour::{self, Detour};
+use super::gpu;
 use super::island::{Hook, Leftovers, Route, Unpatched};
 use crate::pyframes::{AllocatorTables, Runtime};
 use crate::target::elf::Symbol;
@@ -42,6 +43,8 @@ pub struct Plan {
     pub allocator_code: Vec<Range<u64>>,
     /// The probed heap functions. What is allocated inside one is counted already.
     pub heap_functions: Vec<Range<u64>>,
+    /// The code of PyTorch's CUDA allocator, if its blocks are counted one by one.
+    pub tensor_allocator: Option<Range<u64>>,
     pub python_limit: u64,
     pub teardown_flag: Option<u64>,
     pub warnings: Vec<String>,
@@ -88,6 +91,7 @@ impl Plan {
             }
         }
         plan.add_heaps(&memory, heaps);
+        plan.add_gpu(&memory, modules);
         if let Some(runtime) = python {
             plan.add_python(process, modules, runtime, leftovers);
         }
@@ -97,7 +101,12 @@ impl Plan {
     /// Such as `malloc in libc.so.6`.
     pub fn allocators(&self) -> impl Iterator<Item = String> {
         self.families.iter().filter_map(|family| {
-            let main = family.hooks.iter().find(|hook| matches!(hook.kind, Kind::Malloc | Kind::ObjectMalloc))?;
+            let main = family.hooks.iter().find(|hook| {
+                matches!(
+                    hook.kind,
+                    Kind::Malloc | Kind::ObjectMalloc | Kind::CudaAlloc | Kind::TorchTrace | Kind::TorchUsage
+                )
+            })?;
             Some(format!("{} in {}", main.name, family.module.name()))
         })
     }
@@ -118,6 +127,23 @@ impl Plan {
                 self.heap_functions.extend(probed.into_iter().chain(heap.internals).map(Symbol::range));
             }
         }
+    }
+
+    fn add_gpu(&mut self, memory: &impl Memory, modules: &Modules) {
+        let Some(driver) = modules.iter().find(|module| crate::cuda::is_driver(module)) else { return };
+        // What it reserves is address space for devices.
+        self.allocator_code.insert(0, driver.code.clone());
+        self.add_family(memory, driver, gpu::in_driver(driver));
+        let Some(allocator) = crate::torch::allocator_module(modules) else { return };
+        let mut probed = self.add_family(memory, allocator, Vec::from_iter(gpu::whole_trace(allocator)));
+        if probed.is_empty() {
+            probed.extend(modules.iter().flat_map(|module| self.add_family(memory, module, gpu::stand_ins(module))));
+            self.warnings.push(match probed.is_empty() {
+                true => "This build of PyTorch's CUDA allocator cannot be probed, so lines are charged with whole segments, not tensors.".into(),
+                false => "This build of PyTorch hides its allocator's trace, so ours has only alloc, free_requested and oom.".into(),
+            });
+        }
+        self.tensor_allocator = (!probed.is_empty()).then(|| allocator.code.clone());
     }
 
     /// Returns the functions that will be probed.
@@ -196,7 +222,10 @@ impl Plan {
 }
 
 pub(super) fn ends_blocks(kind: Kind) -> bool {
-    matches!(kind, Kind::Free | Kind::Realloc | Kind::Munmap | Kind::Mremap)
+    matches!(
+        kind,
+        Kind::Free | Kind::Realloc | Kind::Munmap | Kind::Mremap | Kind::CudaFree | Kind::CudaRelease | Kind::CudaUnmap
+    )
 }
 
 /// What the user loses by an entry point that cannot be probed.

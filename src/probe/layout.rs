@@ -65,6 +65,12 @@ pub mod channel {
     pub const FOLLOWS_EXEC: u64 = 96;
     pub const EXEC_TID: u64 = 104;
     pub const EXEC_PATH: u64 = 112;
+    /// The mean gap between the stacks of device allocations, in bytes, or 0 for all of them; and what is left of one.
+    pub const DEVICE_GAP: u64 = 1024;
+    pub const DEVICE_COUNTDOWN: u64 = 1032;
+    pub const DEVICE_EVENT_COUNT: u64 = 1040;
+    /// As `PULSE`, for a thread whose request for device memory has failed.
+    pub const SHORTAGE_PULSE: u64 = 1048;
     /// Waits, counted by the highest bit of their nanoseconds.
     pub const WAIT_HISTOGRAM: u64 = 128;
 
@@ -92,11 +98,34 @@ pub mod channel {
     /// For each entry, the next on the list of freed ones. As an entry is freed once, the list cannot overflow.
     pub const LINKS: u64 = TABLE + TABLE_ENTRIES * 8;
 
-    /// A ring of changes to the mappings: address, length, number plus one, and 1 for mapped or 0 for unmapped.
+    /// A slot of either ring starts with its event's number plus one, which is written last.
+    /// Changes to the mappings: address, length, and 1 for mapped or 0 for unmapped.
     pub const CHANGES: u64 = LINKS + TABLE_ENTRIES * 4;
     pub const CHANGE_SLOTS: u64 = 4096;
 
-    pub const SIZE: u64 = CHANGES + CHANGE_SLOTS * 32;
+    /// Events on a GPU: what happened, address, size, stream or handle, device, and thread pointer.
+    pub const DEVICE_EVENTS: u64 = CHANGES + CHANGE_SLOTS * 32;
+    pub const DEVICE_SLOTS: u64 = 16384;
+    pub const SIZE: u64 = DEVICE_EVENTS + DEVICE_SLOTS * 64;
+}
+
+/// What happened on a device. The numbers below these are PyTorch's own.
+pub mod device {
+    pub const FREE_COMPLETED: u64 = 2;
+    pub const OOM: u64 = 8;
+    /// Driver calls that give memory,
+    pub const TAKE: u64 = 64;
+    pub const TAKE_POOLED: u64 = 65;
+    pub const TAKE_PINNED: u64 = 66;
+    pub const CREATE: u64 = 67;
+    /// and those that need no stack.
+    pub const GIVE_BACK: u64 = 68;
+    pub const RELEASE: u64 = 69;
+    pub const MAP: u64 = 70;
+    pub const UNMAP: u64 = 71;
+    /// In place of a device.
+    pub const UNKNOWN: u64 = 255;
+    pub const HOST: u64 = 254;
 }
 
 /// One waiting thread's sample.
@@ -148,5 +177,5 @@ pub mod island {
     pub const INDEX: u64 = PATCHES + PATCH_COUNT * 32;
     /// Room for the displaced instructions and the jump back.
     pub const RESUME_SIZE: u64 = 64;
-    pub const SIZE: u64 = 3 * super::PAGE;
+    pub const SIZE: u64 = 4 * super::PAGE;
 }

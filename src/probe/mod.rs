@@ -5,6 +5,7 @@ mod bootstrap;
 pub mod channel;
 mod detour;
 mod entry_points;
+mod gpu;
 mod island;
 mod layout;
 mod placement;

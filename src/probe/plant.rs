@@ -64,6 +64,8 @@ impl Probes {
     /// Whether a library that was loaded since brings something to probe.
     pub fn has_allocator(module: &Module) -> bool {
         allocators::find(module, false).is_some()
+            || crate::cuda::is_driver(module)
+            || crate::torch::has_allocator(module)
     }
 
     /// Brings the probes up to date with what is loaded now.

@@ -1,12 +1,31 @@
 //! The assembled machine code of `x86_64.s`, and where each probe lies in it.
 #![allow(unsafe_code)]
 
-use super::layout::{channel, island, mailbox, state};
+use super::layout::{channel, device, island, mailbox, state};
 
 const BOOTSTRAP_SIZE: usize = 128;
 
 std::arch::global_asm!(
+    include_str!("x86_64_device.s"),
     include_str!("x86_64.s"),
+    DEVICE_GAP = const channel::DEVICE_GAP,
+    DEVICE_COUNTDOWN = const channel::DEVICE_COUNTDOWN,
+    DEVICE_EVENT_COUNT = const channel::DEVICE_EVENT_COUNT,
+    DEVICE_EVENTS = const channel::DEVICE_EVENTS,
+    DEVICE_SLOTS = const channel::DEVICE_SLOTS,
+    SHORTAGE_PULSE = const channel::SHORTAGE_PULSE,
+    DEVICE_FREE_COMPLETED = const device::FREE_COMPLETED,
+    DEVICE_OOM = const device::OOM,
+    DEVICE_TAKE = const device::TAKE,
+    DEVICE_TAKE_POOLED = const device::TAKE_POOLED,
+    DEVICE_TAKE_PINNED = const device::TAKE_PINNED,
+    DEVICE_CREATE = const device::CREATE,
+    DEVICE_GIVE_BACK = const device::GIVE_BACK,
+    DEVICE_RELEASE = const device::RELEASE,
+    DEVICE_MAP = const device::MAP,
+    DEVICE_UNMAP = const device::UNMAP,
+    DEVICE_UNKNOWN = const device::UNKNOWN,
+    DEVICE_HOST = const device::HOST,
     SWITCH = const state::SWITCH,
     TEARDOWN_FLAG = const state::TEARDOWN_FLAG,
     ALLOCATOR_CODE = const state::ALLOCATOR_CODE,
@@ -126,6 +145,19 @@ pub enum Kind {
     Prctl,
     Syscall,
     Execve,
+    CudaAlloc,
+    CudaManaged,
+    CudaPitched,
+    CudaPooled,
+    CudaPinned,
+    CudaCreate,
+    CudaFree,
+    CudaRelease,
+    CudaMap,
+    CudaUnmap,
+    TorchTrace,
+    TorchUsage,
+    TorchOom,
     Arena,
     MemMalloc,
     MemCalloc,
@@ -138,7 +170,7 @@ pub enum Kind {
 }
 
 /// Each kind with its name in the text's index.
-const KINDS: [(Kind, &str); 27] = [
+const KINDS: [(Kind, &str); 40] = [
     (Kind::Malloc, "malloc"),
     (Kind::Calloc, "calloc"),
     (Kind::Realloc, "realloc"),
@@ -157,6 +189,19 @@ const KINDS: [(Kind, &str); 27] = [
     (Kind::Prctl, "prctl"),
     (Kind::Syscall, "syscall"),
     (Kind::Execve, "execve"),
+    (Kind::CudaAlloc, "cu_alloc"),
+    (Kind::CudaManaged, "cu_managed"),
+    (Kind::CudaPitched, "cu_pitched"),
+    (Kind::CudaPooled, "cu_pooled"),
+    (Kind::CudaPinned, "cu_pinned"),
+    (Kind::CudaCreate, "cu_create"),
+    (Kind::CudaFree, "cu_free"),
+    (Kind::CudaRelease, "cu_release"),
+    (Kind::CudaMap, "cu_map"),
+    (Kind::CudaUnmap, "cu_unmap"),
+    (Kind::TorchTrace, "torch_trace"),
+    (Kind::TorchUsage, "torch_usage"),
+    (Kind::TorchOom, "torch_oom"),
     (Kind::Arena, "arena"),
     (Kind::MemMalloc, "mem_malloc"),
     (Kind::MemCalloc, "mem_calloc"),
@@ -194,6 +239,13 @@ impl Kind {
     pub fn allocator_name(self) -> &'static str {
         match self {
             Self::New => "operator new",
+            Self::CudaAlloc => "cuMemAlloc",
+            Self::CudaManaged => "cuMemAllocManaged",
+            Self::CudaPitched => "cuMemAllocPitch",
+            Self::CudaPooled => "cuMemAllocAsync",
+            Self::CudaPinned => "cuMemHostAlloc",
+            Self::CudaCreate => "cuMemCreate",
+            Self::TorchTrace | Self::TorchUsage | Self::TorchOom => "CUDA caching allocator",
             _ if self.is_python() => "pymalloc",
             _ => KINDS[self as usize].1,
         }
@@ -201,6 +253,10 @@ impl Kind {
 
     pub fn is_python(self) -> bool {
         self as usize >= Self::Arena as usize
+    }
+
+    pub fn is_for_gpu(self) -> bool {
+        (Self::CudaAlloc as usize..Self::Arena as usize).contains(&(self as usize))
     }
 
     pub fn is_mapping(self) -> bool {

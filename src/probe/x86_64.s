@@ -195,7 +195,13 @@ teardown:
 .irp name, malloc, calloc, realloc, memalign, aligned_alloc, posix_memalign, valloc, pvalloc, free
     ROUTE \name
 .endr
-.irp name, new, mmap, munmap, mremap, loader, exit, prctl, syscall, execve, arena
+.irp name, new, mmap, munmap, mremap, loader, exit, prctl, syscall, execve
+    ROUTE \name
+.endr
+.irp name, cu_alloc, cu_managed, cu_pitched, cu_pooled, cu_pinned, cu_create, cu_free, cu_release, cu_map, cu_unmap
+    ROUTE \name
+.endr
+.irp name, torch_trace, torch_usage, torch_oom, arena
     ROUTE \name
 .endr
 .irp name, mem_malloc, mem_calloc, mem_realloc, mem_free, object_malloc, object_calloc, object_realloc, object_free
@@ -427,6 +433,9 @@ teardown:
 1:  RESTORE
     RESUME execve
 
+// Probes for GPU memory: see `x86_64_device.s`.
+    DEVICE_PROBES
+
 // Switches the probes off for the reason in rax, and waits while the recorder accounts for what is in memory.
 announce_end:
     mov r11, [rip + state]
@@ -437,15 +446,20 @@ announce_end:
     mov [r8 + {EXITED}], rax
     mov qword ptr [r11 + {SWITCH}], 0
     lea rdi, [r8 + {PULSE}]
-1:  mov edx, [rdi]
-    test edx, edx
-    jz 2f
-    call await_change
-    cmp edx, [rdi]
-    jne 1b
-2:  mov qword ptr [r8 + {LEFT}], 1
+    call await_release
+    mov qword ptr [r8 + {LEFT}], 1
     RESTORE
 3:  ret
+
+// Waits for as long as the word at rdi keeps changing and is not 0. Keeps r8.
+await_release:
+    mov edx, [rdi]
+    test edx, edx
+    jz 1f
+    call await_change
+    cmp edx, [rdi]
+    jne await_release
+1:  ret
 
 // Waits until the word at rdi is not edx, but not for long. Keeps those two and r8.
 await_change:
@@ -621,11 +635,11 @@ note_change:
     shl eax, 5
     add rcx, rax
     pop rax
-    mov [rcx + {CHANGES}], rdi
-    mov [rcx + {CHANGES} + 8], rsi
+    mov [rcx + {CHANGES} + 8], rdi
+    mov [rcx + {CHANGES} + 16], rsi
     mov [rcx + {CHANGES} + 24], r11
     inc rax
-    mov [rcx + {CHANGES} + 16], rax
+    mov [rcx + {CHANGES}], rax
     pop rcx
 1:  ret
 

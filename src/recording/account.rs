@@ -1,6 +1,6 @@
 //! What was in memory at one moment, and who held it.
 
-use super::StackId;
+use super::{DeviceAccount, StackId};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
@@ -25,6 +25,16 @@ pub enum Part {
     SharedMemory,
     Probes,
     Unexplained,
+    /// Host memory that is locked for copies to a GPU.
+    Pinned,
+    /// The rest are parts of a device's account, beside its tensor data.
+    Workspaces,
+    Rounding,
+    PendingFree,
+    FreeInSegments,
+    FreeSegments,
+    OtherLibraries,
+    Context,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -143,6 +153,7 @@ pub struct Account {
     pub links: Vec<(StackId, HolderId, u64)>,
     /// Whose freed blocks lie where the allocator keeps memory.
     pub freed_by: Vec<(StackId, u64)>,
+    pub devices: Vec<DeviceAccount>,
     pub warnings: Vec<String>,
 }
 
@@ -166,9 +177,16 @@ impl Account {
     }
 
     pub(super) fn is_consistent(&self, stack_count: usize) -> bool {
-        let mut stacks = self.links.iter().map(|link| link.0).chain(self.freed_by.iter().map(|freed| freed.0));
-        self.holders.iter().zip(0..).all(|(holder, id)| holder.parent.is_none_or(|parent| parent < id))
-            && self.links.iter().all(|link| (link.1 as usize) < self.holders.len())
-            && stacks.all(|stack| (stack as usize) < stack_count)
+        are_consistent(&self.holders, &self.links, stack_count)
+            && self.freed_by.iter().all(|&(stack, _)| (stack as usize) < stack_count)
+            && self
+                .devices
+                .iter()
+                .all(|it| it.is_consistent(stack_count) && [0, self.holders.len()].contains(&it.holders.len()))
     }
+}
+
+pub(super) fn are_consistent(holders: &[Holder], links: &[(StackId, HolderId, u64)], stack_count: usize) -> bool {
+    holders.iter().zip(0..).all(|(holder, id)| holder.parent.is_none_or(|parent| parent < id))
+        && links.iter().all(|&(stack, holder, _)| (stack as usize) < stack_count && (holder as usize) < holders.len())
 }

@@ -199,7 +199,7 @@ mod tests {
             for format in <crate::report::Format as clap::ValueEnum>::value_variants() {
                 let analysis = crate::analysis::Analysis::new(&recording);
                 let text = crate::report::render(&analysis, *format, &Default::default());
-                prop_assert!(!text.contains('\x1b'));
+                prop_assert!(format.is_binary() || !text.contains(&0x1b));
             }
         }
     }

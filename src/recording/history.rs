@@ -21,6 +21,15 @@ impl Band {
     }
 }
 
+impl Merge for Band {
+    const FINEST_MS: u64 = Interval::FINEST_MS;
+    const MOST_BUCKETS: u64 = Interval::MOST_BUCKETS;
+
+    fn merge(&mut self, later: Self) {
+        self.cover(later);
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Interval {
     pub rss: Band,

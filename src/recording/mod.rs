@@ -1,6 +1,8 @@
 //! What a capture knows, and its file. Every report is made from this alone.
 
 mod account;
+mod course;
+mod device;
 mod file;
 mod history;
 mod merge;
@@ -10,6 +12,8 @@ mod paths;
 mod series;
 
 pub use account::*;
+pub use course::*;
+pub use device::*;
 pub use file::{FILE_NAME, Writer, read};
 pub use history::*;
 pub use model::*;

@@ -2,7 +2,7 @@
 //! without a new format version and a migration.
 
 use super::series::Series;
-use super::{Account, Epoch, Event, Interval, Limit, Split, ThreadStack};
+use super::{Account, Course, Device, DeviceIndex, DeviceUpdate, Event, Interval, Limit, Split, Step, ThreadStack};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, VecDeque};
 
@@ -26,6 +26,8 @@ pub enum FrameKind {
     CopyOnWrite,
     /// Ends a stack that mapped or touched a file or shared memory.
     Mapped,
+    /// Ends a stack that took memory on a GPU.
+    Device,
 }
 
 impl FrameKind {
@@ -156,6 +158,8 @@ pub struct Progress {
     pub elapsed_ms: u64,
     pub rss_start: u64,
     pub rss_end: u64,
+    /// The kernel's own high-water mark, where that was set during the recording.
+    pub rss_high: u64,
     pub samples: u64,
     pub lost: u64,
     /// All threads' waits for the recorder, added up.
@@ -170,11 +174,10 @@ pub struct Process {
     pub identity: Identity,
     pub threads: Vec<Thread>,
     pub stacks: Vec<Stack>,
-    pub usage: BTreeMap<StackId, Usage>,
-    pub peak: BTreeMap<StackId, Held>,
-    pub peak_ms: u64,
-    pub timeline: Series<Interval>,
-    pub history: Series<Epoch>,
+    pub course: Course,
+    pub devices: BTreeMap<DeviceIndex, Device>,
+    /// Never stored: the device whose figures stand in the host's place, in a view made for reports.
+    pub viewed_device: Option<DeviceIndex>,
     pub progress: Progress,
     /// Each time that all threads were held, in nanoseconds.
     pub stops_ns: Vec<u64>,
@@ -223,11 +226,8 @@ pub enum Update {
     Identity(Identity),
     Threads(Vec<Thread>),
     Stacks(Vec<Stack>),
-    Usage(Vec<(StackId, Usage)>),
-    /// The time of the peak, and the stacks that differ from the previous one.
-    Peak(u64, Vec<(StackId, Held)>),
-    Interval(u64, Interval),
-    Epoch(u64, Epoch),
+    Step(Step),
+    Device(DeviceIndex, DeviceUpdate),
     Progress(Progress),
     Stop(u64),
     Gap(u64, u64),
@@ -247,13 +247,13 @@ pub enum Update {
 pub struct Inconsistent;
 
 /// 35 years. Arithmetic on times below this cannot overflow.
-const MOST_MS: u64 = 1 << 40;
+pub(super) const MOST_MS: u64 = 1 << 40;
 /// About ten seconds.
 const TAIL_INTERVALS: usize = 500;
 const MOST_EVENTS: usize = 100;
 const DEEPEST_NODE: u32 = 1 << 16;
 
-fn require(holds: bool) -> Result<(), Inconsistent> {
+pub(super) fn require(holds: bool) -> Result<(), Inconsistent> {
     if holds { Ok(()) } else { Err(Inconsistent) }
 }
 
@@ -325,8 +325,7 @@ impl Process {
     }
 
     pub fn rss_peak(&self) -> u64 {
-        let highs = self.timeline.buckets().iter().map(|(_, interval)| interval.rss.high);
-        highs.fold(self.progress.rss_start.max(self.progress.rss_end), u64::max)
+        self.course.highest().max(self.progress.rss_start).max(self.progress.rss_end).max(self.progress.rss_high)
     }
 
     fn apply(&mut self, update: Update, node_count: usize) -> Result<(), Inconsistent> {
@@ -343,26 +342,13 @@ impl Process {
                 )?;
                 self.stacks.extend(stacks);
             }
-            Update::Usage(usage) => {
-                require(usage.iter().all(|(stack, _)| exists(stack)))?;
-                self.usage.extend(usage);
-            }
-            Update::Peak(time, held) => {
-                require(held.iter().all(|(stack, _)| exists(stack)))?;
-                self.peak_ms = time;
-                self.peak.extend(held);
-                self.peak.retain(|_, held| held.requested.bytes > 0);
-            }
-            Update::Interval(time, interval) => {
-                require(time < MOST_MS)?;
-                self.timeline.push(time, interval);
-                self.tail.push_back((time, interval));
+            Update::Step(step) => {
+                let interval = if let Step::Interval(time, interval) = step { Some((time, interval)) } else { None };
+                self.course.apply(step, self.stacks.len())?;
+                self.tail.extend(interval);
                 self.tail.drain(..self.tail.len().saturating_sub(TAIL_INTERVALS));
             }
-            Update::Epoch(time, epoch) => {
-                require(time < MOST_MS && epoch.changes.keys().all(exists))?;
-                self.history.push(time, epoch);
-            }
+            Update::Device(index, update) => self.devices.entry(index).or_default().apply(update, self.stacks.len())?,
             Update::Progress(progress) => {
                 require(progress.elapsed_ms < MOST_MS && progress.wait_histogram.len() < 64)?;
                 self.progress = progress;
@@ -402,12 +388,14 @@ impl Process {
             Update::Identity(self.identity.clone()),
             Update::Threads(self.threads.clone()),
             Update::Stacks(self.stacks.clone()),
-            Update::Usage(self.usage.clone().into_iter().collect()),
-            Update::Peak(self.peak_ms, self.peak.clone().into_iter().collect()),
             Update::Progress(self.progress.clone()),
         ];
-        updates.extend(self.timeline.buckets().iter().map(|&(time, interval)| Update::Interval(time, interval)));
-        updates.extend(self.history.buckets().iter().map(|(time, epoch)| Update::Epoch(*time, epoch.clone())));
+        updates.extend(self.course.to_steps().into_iter().map(Update::Step));
+        updates.extend(
+            self.devices
+                .iter()
+                .flat_map(|(&index, device)| device.to_updates().map(move |update| Update::Device(index, update))),
+        );
         updates.extend(self.stops_ns.iter().copied().map(Update::Stop));
         updates.extend(self.gaps.iter().map(|&(from, to)| Update::Gap(from, to)));
         updates.extend(self.ending.map(Update::Ending));

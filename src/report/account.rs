@@ -3,7 +3,7 @@
 use super::screen::{BOLD, FAINT, PLAIN, Screen};
 use crate::analysis::units::{bytes, count, time};
 use crate::analysis::{part_names, role_names};
-use crate::recording::{Account, Ending, HolderId, Part, Process, ThreadStack};
+use crate::recording::{Account, DeviceAccount, Ending, HolderId, Part, Process, ThreadStack};
 
 const ROWS_SHOWN: usize = 6;
 const THREADS_SHOWN: usize = 32;
@@ -12,6 +12,7 @@ const THREADS_SHOWN: usize = 32;
 pub fn heading(process: &Process, account: &Account) -> String {
     let total = bytes(account.total() as f64);
     match process.ending {
+        _ if process.viewed_device.is_some() => account.devices.iter().map(device_heading).collect(),
         Some(Ending::Dumped) => {
             format!("What the core holds: {total}, without its empty pages. A core cannot tell what was resident.")
         }
@@ -20,6 +21,19 @@ pub fn heading(process: &Process, account: &Account) -> String {
         }
         _ => format!("What its RSS of {total} is"),
     }
+}
+
+pub fn device_heading(device: &DeviceAccount) -> String {
+    let size = |size: u64| bytes(size as f64);
+    let card = device.card.as_ref().map_or(String::new(), |card| format!(" ({}, {})", card.name, size(card.capacity)));
+    let facts = [
+        device.process_total().map(|total| format!("the process has {}", size(total))),
+        device.segments.as_ref().map(|_| {
+            format!("PyTorch has reserved {} and allocated {}", size(device.reserved()), size(device.allocated()))
+        }),
+    ];
+    let facts = Some(facts.into_iter().flatten().collect::<Vec<_>>().join("; ")).filter(|facts| !facts.is_empty());
+    format!("On cuda:{}{card}, {}", device.index, facts.unwrap_or("its total is unknown".into()))
 }
 
 /// What stands beside the parts, without being one.

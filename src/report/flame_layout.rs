@@ -1,7 +1,7 @@
 //! Places a tree's boxes so that no label is ever cut: a box grows downwards until its text fits.
 
 use super::printable;
-use crate::analysis::{Analysis, Label, Shown, Tree};
+use crate::analysis::{Label, Tree};
 use rustc_hash::FxHashMap;
 use unicode_width::UnicodeWidthChar;
 
@@ -34,13 +34,14 @@ pub struct Placed {
 #[derive(Default)]
 pub struct Layout {
     pub boxes: Vec<Placed>,
-    pub keys: Vec<(String, Label)>,
+    /// Each with the first branch that has it.
+    pub keys: Vec<(String, usize)>,
     pub height: f64,
 }
 
-pub fn place(analysis: &Analysis, tree: &Tree, full_width: f64) -> Layout {
+pub fn place(tree: &Tree, full_width: f64) -> Layout {
     let total = tree.0[0].amount.bytes.max(1.0);
-    let (mut layout, mut keys) = (Layout::default(), FxHashMap::<Option<Shown>, String>::default());
+    let (mut layout, mut keys) = (Layout::default(), FxHashMap::<&Label, String>::default());
     let mut pending = vec![(0, 0.0, 0.0)];
     while let Some((index, x, y)) = pending.pop() {
         let branch = &tree.0[index];
@@ -48,9 +49,7 @@ pub fn place(analysis: &Analysis, tree: &Tree, full_width: f64) -> Layout {
         if width < NARROWEST {
             continue;
         }
-        let label = branch
-            .shown
-            .map_or_else(|| Label::marker(format!("everything: {}", branch.amount)), |shown| analysis.label(shown));
+        let label = branch.label.clone();
         let columns = ((width - 2.0 * PADDING) / CHARACTER_WIDTH) as usize;
         let content = if columns_of(&printable(&label.text())) <= columns {
             Content::Label(
@@ -60,8 +59,8 @@ pub fn place(analysis: &Analysis, tree: &Tree, full_width: f64) -> Layout {
         } else if share >= LABELLED_SHARE {
             Content::Label(wrap(&label.name, columns), wrap(&label.place, columns))
         } else if share >= KEYED_SHARE {
-            let key = keys.entry(branch.shown).or_insert_with(|| {
-                layout.keys.push((key_name(layout.keys.len()), label.clone()));
+            let key = keys.entry(&branch.label).or_insert_with(|| {
+                layout.keys.push((key_name(layout.keys.len()), index));
                 key_name(layout.keys.len() - 1)
             });
             Content::Key(key.clone())

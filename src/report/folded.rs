@@ -15,3 +15,18 @@ pub fn render(analysis: &Analysis, selection: &Selection) -> String {
     }
     lines.into_iter().map(|(line, bytes)| format!("{line} {bytes:.0}\n")).collect()
 }
+
+/// inferno's own flame graph, which cuts its labels.
+pub fn through_inferno(analysis: &Analysis, selection: &Selection) -> String {
+    const NOTICE: &str = "<!-- Drawn by inferno, whose script is in this file. Its source, under CDDL-1.0, is at https://github.com/jonhoo/inferno -->";
+    let mut options = inferno::flamegraph::Options::default();
+    (options.title, options.count_name, options.deterministic) = (analysis.title(selection), "bytes".into(), true);
+    options.colors = inferno::flamegraph::Palette::Basic(inferno::flamegraph::color::BasicPalette::Mem);
+    let (lines, mut picture) = (render(analysis, selection), Vec::new());
+    // It adds sizes up unchecked, and refuses to draw nothing.
+    let is_drawable = analysis.paths(selection, false).map(|(_, amount)| amount.bytes).sum::<f64>() < 1e18;
+    match is_drawable && inferno::flamegraph::from_lines(&mut options, lines.lines(), &mut picture).is_ok() {
+        true => format!("{}\n{NOTICE}\n", String::from_utf8_lossy(&picture)),
+        false => super::svg::render(analysis, selection),
+    }
+}

@@ -2,7 +2,9 @@
 
 use super::text::signal_name;
 use crate::analysis::{Amount, Analysis, Finding, Selection, Site, part_names, role_names};
-use crate::recording::{Account, Ending, Event, Frame, FrameKind, Holder, HolderId, Origin, Process, Tally};
+use crate::recording::{
+    Account, DeviceIndex, Ending, Event, Frame, FrameKind, Holder, HolderId, Origin, Part, Process, Tally,
+};
 use serde_json::{Value, json};
 
 /// For each view.
@@ -46,7 +48,7 @@ pub fn text(value: Value) -> String {
 }
 
 /// A key is absent when its part was not captured.
-fn without_nulls(value: Value) -> Value {
+pub fn without_nulls(value: Value) -> Value {
     match value {
         Value::Object(map) => {
             map.into_iter().filter(|(_, v)| !v.is_null()).map(|(key, v)| (key, without_nulls(v))).collect()
@@ -69,7 +71,7 @@ fn view(analysis: &Analysis, index: usize, selection: Selection) -> Value {
     let entry = |(own, amount): (&Site, Amount)| {
         json!({
             "site": site(analysis, own),
-            "calls": own.calls(analysis, &selection),
+            "calls": own.calls(analysis, &own.main_stack(analysis.recording, &selection)),
             "bytes": amount.bytes as u64,
             "error": amount.error() as u64,
             "blocks": own.blocks(analysis.recording, &selection),
@@ -124,8 +126,10 @@ fn describe(analysis: &Analysis, index: usize, process: &Process) -> Value {
         "signal": events().find_map(|(_, event)| if let Event::Signal(signal) = event { Some(signal_name(*signal)) } else { None }),
         "limit": process.limit.as_ref().map(|limit| json!({"name": limit.name, "bytes": limit.bytes, "used": limit.used})),
         "triggers": Some(triggers.collect::<Vec<_>>()).filter(|all| !all.is_empty()),
-        "rss": {"start": process.progress.rss_start, "peak": process.rss_peak().max(process.rss_end()), "end": process.rss_end()},
+        "rss": {"start": process.progress.rss_start, "peak": process.peak(), "end": process.rss_end()},
         "pss": process.share(),
+    "device": process.viewed_device,
+    "cuda": Some(process.device_indexes().into_iter().map(|index| device(process, index)).collect::<Vec<_>>()).filter(|all| !all.is_empty()),
     });
     let recorded = process.was_recorded().then(|| {
         json!({
@@ -138,6 +142,33 @@ fn describe(analysis: &Analysis, index: usize, process: &Process) -> Value {
     });
     let known = joined(joined(own, recorded), process.account.as_ref().map(|it| account(process, it)));
     joined(known, Some(json!({ "threads": threads })))
+}
+
+fn parts(account: &Account) -> Value {
+    account.parts.iter().map(|(part, bytes)| (part_names(*part).0, *bytes)).collect()
+}
+
+fn device(process: &Process, index: DeviceIndex) -> Value {
+    let (account, recorded) = (process.device_account(index), process.devices.get(&index));
+    let (card, understood) = (account.and_then(|it| it.card.as_ref()), account.filter(|it| it.segments.is_some()));
+    let oom = recorded.and_then(|device| device.shortage.as_ref()).map(|shortage| {
+        let then = &shortage.account;
+        json!({
+            "request": shortage.request.size, "allocated": then.allocated(), "reserved": then.reserved(),
+            "largest_free_block": then.largest_free_block(),
+            "internal_fragmentation": then.part(Part::Rounding), "external_fragmentation": then.part(Part::FreeInSegments),
+        })
+    });
+    json!({
+        "device": index,
+        "name": card.map(|it| &it.name), "uuid": card.map(|it| &it.uuid), "capacity": card.map(|it| it.capacity),
+        "allocated": understood.map(|it| it.allocated()), "reserved": understood.map(|it| it.reserved()),
+        "process_total": card.and_then(|it| it.process_total),
+        "peak": process.device_peak(index),
+        "account": account.map(|it| parts(&it.as_account())),
+        "trace": recorded.map(|it| json!({"events": it.events, "kept": it.trace.len(), "lost": it.lost})),
+        "oom": oom,
+    })
 }
 
 fn tallies<'a>(key: &str, tallies: impl IntoIterator<Item = (&'a str, Tally)>) -> Value {
@@ -183,7 +214,7 @@ fn account(process: &Process, account: &Account) -> Value {
         .iter()
         .map(|(part, name, bytes)| json!({"part": part_names(*part).0, "name": name, "bytes": bytes}));
     let own = json!({
-        "account": account.parts.iter().map(|(part, bytes)| (part_names(*part).0, *bytes)).collect::<Value>(),
+        "account": parts(account),
         "account_seconds": process.closing_account().is_none().then_some(account.time_ms as f64 / 1000.0),
         "swap": (process.ending != Some(Ending::Dumped)).then_some(account.swap),
         "regions": regions.collect::<Value>(),
@@ -213,8 +244,9 @@ fn finding(analysis: &Analysis, finding: &Finding) -> Value {
         "error": finding.amount.error() as u64,
         "site": own.map(|own| site(analysis, own)),
         "holder": finding.holder_path(analysis),
+    "device": finding.device,
         "from_page_faults": finding.is_from_faults.then_some(true),
-        "calls": own.map(|own| own.calls(analysis, &finding.selection)),
+        "calls": finding.calls(analysis),
         "message": finding.message,
         "advice": finding.advice,
         "evidence": (!finding.facts.is_empty()).then_some(&finding.facts),

@@ -1,21 +1,28 @@
 //! One renderer for each format.
 
 mod account;
+pub mod comparison;
 pub mod dashboard;
 mod escape;
 mod flame_layout;
 mod folded;
 mod json;
 mod lines;
+mod markdown;
+pub mod outcomes;
 mod page;
+mod pprof;
 mod screen;
+mod speedscope;
 mod svg;
 mod text;
+mod trace;
 
 pub use escape::printable;
 
 use crate::analysis::{Analysis, Selection};
 use clap::ValueEnum;
+use std::io::Read;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
 pub enum Format {
@@ -32,6 +39,35 @@ pub enum Format {
     Folded,
     /// Your source, with its memory beside each line
     Lines,
+    /// For a pull request, or $GITHUB_STEP_SUMMARY
+    Markdown,
+    /// A heap profile for `go tool pprof`
+    Pprof,
+    /// A profile for speedscope
+    Speedscope,
+    /// inferno's flame graph, which cuts long labels
+    Inferno,
+    /// The events of PyTorch's CUDA allocator, as text
+    Trace,
+    /// A pickle for PyTorch's memory_viz
+    TorchSnapshot,
+}
+
+/// The page for `--memory cuda`, beside the host's.
+pub const DEVICE_PAGE: &str = "report-cuda.html";
+
+impl Format {
+    pub fn is_binary(self) -> bool {
+        matches!(self, Self::Pprof | Self::TorchSnapshot)
+    }
+
+    pub fn is_for_devices(self) -> bool {
+        matches!(self, Self::Trace | Self::TorchSnapshot)
+    }
+
+    pub fn carries_warnings(self) -> bool {
+        matches!(self, Self::Text | Self::Html | Self::Json | Self::Markdown)
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -48,14 +84,29 @@ impl Default for Options {
     }
 }
 
-pub fn render(analysis: &Analysis, format: Format, options: &Options) -> String {
-    let options = &Options { selection: analysis.shown(&options.selection), ..*options };
+pub fn render(analysis: &Analysis, format: Format, options: &Options) -> Vec<u8> {
+    let selection = &analysis.shown(&options.selection);
+    let options = &Options { selection: *selection, ..*options };
     match format {
-        Format::Text => text::render(analysis, options),
-        Format::Html => page::render(analysis, &options.selection),
-        Format::Svg => svg::render(analysis, &options.selection),
-        Format::Json => json::render(analysis),
-        Format::Lines => lines::render(analysis, options),
-        Format::Folded => folded::render(analysis, &options.selection),
+        Format::Text => text::render(analysis, options).into(),
+        Format::Html => page::render(analysis, selection).into(),
+        Format::Svg => svg::render(analysis, selection).into(),
+        Format::Json => json::render(analysis).into(),
+        Format::Lines => lines::render(analysis, options).into(),
+        Format::Folded => folded::render(analysis, selection).into(),
+        Format::Markdown => markdown::render(analysis, selection).into(),
+        Format::Pprof => pprof::render(analysis, selection),
+        Format::Speedscope => speedscope::render(analysis, selection).into(),
+        Format::Inferno => folded::through_inferno(analysis, selection).into(),
+        Format::Trace => trace::text(analysis).into(),
+        Format::TorchSnapshot => trace::snapshot(analysis),
     }
+}
+
+fn gzipped(bytes: &[u8]) -> Vec<u8> {
+    let mut packed = Vec::new();
+    flate2::read::GzEncoder::new(bytes, flate2::Compression::default())
+        .read_to_end(&mut packed)
+        .expect("it is in memory");
+    packed
 }

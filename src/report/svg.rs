@@ -5,7 +5,7 @@ use super::flame_layout::{
     self, CHARACTER_WIDTH, Content, LINE_HEIGHT, PADDING, Placed, columns_of, is_one_line, wrap,
 };
 use super::text::overviews;
-use crate::analysis::{Analysis, Label, Role, Selection, Tree, View};
+use crate::analysis::{Analysis, Role, Selection, Tree, View};
 
 const WIDTH: f64 = 1400.0;
 const MARGIN: f64 = 16.0;
@@ -25,6 +25,7 @@ pub fn colour(role: Role) -> &'static str {
         Role::Native => "#bfe8d6",
         Role::Allocator => "#dd9fc3",
         Role::Marker => "#e6e6e6",
+        Role::Gpu => "#f0e968",
     }
 }
 
@@ -33,22 +34,44 @@ struct Canvas {
     y: f64,
 }
 
-pub fn render(analysis: &Analysis, selection: &Selection) -> String {
-    let tree = analysis.tree(selection);
-    let layout = flame_layout::place(analysis, &tree, WIDTH);
-    let mut canvas = Canvas { body: String::new(), y: MARGIN };
-    canvas.paragraph(&format!("{}: {}", analysis.title(selection), tree.0[0].amount), "heading");
-    overviews(analysis).iter().for_each(|line| canvas.paragraph(line, "about"));
-    let shows_holders = selection.view == View::Holders;
-    canvas.paragraph(if shows_holders { HOW_TO_READ_HOLDERS } else { HOW_TO_READ }, "about");
-    canvas.legend(shows_holders);
-    if layout.boxes.is_empty() {
-        canvas.paragraph(&format!("There is nothing to draw. {}", analysis.why_empty()), "about");
-    }
-    layout.boxes.iter().for_each(|placed| canvas.frame(analysis, &tree, placed));
-    canvas.y += layout.height + MARGIN;
-    canvas.keys(&layout.keys);
+/// All that is drawn.
+pub struct Picture {
+    pub heading: String,
+    pub paragraphs: Vec<String>,
+    /// Colours, and what they mean.
+    pub legend: Vec<(&'static str, &'static str)>,
+    pub tree: Tree,
+    /// For each branch, its colour and the figure that its tooltip starts with.
+    pub looks: Vec<(&'static str, String)>,
+}
 
+pub fn render(analysis: &Analysis, selection: &Selection) -> String {
+    let (tree, shows_holders) = (analysis.tree(selection), selection.view == View::Holders);
+    let mut paragraphs = overviews(analysis);
+    paragraphs.push(if shows_holders { HOW_TO_READ_HOLDERS } else { HOW_TO_READ }.into());
+    paragraphs.extend((tree.0.len() == 1).then(|| format!("There is nothing to draw. {}", analysis.why_empty())));
+    draw(&Picture {
+        heading: format!("{}: {}", analysis.title(selection), tree.0[0].amount),
+        paragraphs,
+        legend: roles(analysis).map(|role| (colour(role), role.description(shows_holders))).collect(),
+        looks: tree.0.iter().map(|branch| (colour(branch.label.role), branch.amount.to_string())).collect(),
+        tree,
+    })
+}
+
+/// Those that a legend must explain.
+pub fn roles(analysis: &Analysis) -> impl Iterator<Item = Role> {
+    Role::ALL.into_iter().filter(|&role| role != Role::Gpu || analysis.labels.iter().any(|label| label.role == role))
+}
+
+pub fn draw(picture: &Picture) -> String {
+    let (layout, mut canvas) = (flame_layout::place(&picture.tree, WIDTH), Canvas { body: String::new(), y: MARGIN });
+    canvas.paragraph(&picture.heading, "heading");
+    picture.paragraphs.iter().for_each(|text| canvas.paragraph(text, "about"));
+    canvas.legend(&picture.legend);
+    layout.boxes.iter().for_each(|placed| canvas.frame(picture, placed));
+    canvas.y += layout.height + MARGIN;
+    canvas.keys(picture, &layout.keys);
     let (width, height) = (WIDTH + 2.0 * MARGIN, (canvas.y + MARGIN).ceil());
     format!(
         "<svg xmlns=\"http://www.w3.org/2000/svg\" class=\"flame\" width=\"{width}\" height=\"{height}\" viewBox=\"0 0 {width} {height}\">\n\
@@ -66,11 +89,9 @@ impl Canvas {
         self.body += &format!("<text x=\"{x:.1}\" y=\"{:.1}\" class=\"{class}\">{}</text>", y + 11.5, markup(text));
     }
 
-    fn rectangle(&mut self, x: f64, y: f64, width: f64, height: f64, role: Role) {
-        self.body += &format!(
-            "<rect x=\"{x:.1}\" y=\"{y:.1}\" width=\"{width:.1}\" height=\"{height}\" fill=\"{}\"/>",
-            colour(role)
-        );
+    fn rectangle(&mut self, x: f64, y: f64, width: f64, height: f64, fill: &str) {
+        self.body +=
+            &format!("<rect x=\"{x:.1}\" y=\"{y:.1}\" width=\"{width:.1}\" height=\"{height}\" fill=\"{fill}\"/>");
     }
 
     fn paragraph(&mut self, text: &str, class: &str) {
@@ -80,23 +101,22 @@ impl Canvas {
         }
     }
 
-    fn legend(&mut self, shows_holders: bool) {
+    fn legend(&mut self, entries: &[(&str, &str)]) {
         let mut x = MARGIN;
         self.y += PADDING;
-        for role in Role::ALL {
-            self.rectangle(x, self.y, LINE_HEIGHT, LINE_HEIGHT, role);
-            self.text(x + 20.0, self.y, "about", role.description(shows_holders));
-            x += 44.0 + role.description(shows_holders).len() as f64 * CHARACTER_WIDTH;
+        for (fill, meaning) in entries {
+            self.rectangle(x, self.y, LINE_HEIGHT, LINE_HEIGHT, fill);
+            self.text(x + 20.0, self.y, "about", meaning);
+            x += 44.0 + meaning.len() as f64 * CHARACTER_WIDTH;
         }
         self.y += LINE_HEIGHT + MARGIN;
     }
 
-    fn frame(&mut self, analysis: &Analysis, tree: &Tree, placed: &Placed) {
-        let branch = &tree.0[placed.branch];
-        let name = branch.shown.map_or_else(|| placed.label.text(), |shown| analysis.full_name(shown));
+    fn frame(&mut self, picture: &Picture, placed: &Placed) {
+        let ((fill, figure), name) = (&picture.looks[placed.branch], &picture.tree.0[placed.branch].full_name);
         let (x, y) = (MARGIN + placed.x, self.y + placed.y);
-        self.body += &format!("<g class=\"frame\"><title>{}: {}</title>", branch.amount, markup(&name));
-        self.rectangle(x, y, placed.width, placed.height, placed.label.role);
+        self.body += &format!("<g class=\"frame\"><title>{figure}: {}</title>", markup(name));
+        self.rectangle(x, y, placed.width, placed.height, fill);
         let top_of = |line: usize| y + PADDING + line as f64 * LINE_HEIGHT;
         match &placed.content {
             Content::Label(name, place) if is_one_line(&placed.label, placed.width) => {
@@ -119,7 +139,7 @@ impl Canvas {
         self.body += "</g>\n";
     }
 
-    fn keys(&mut self, keys: &[(String, Label)]) {
+    fn keys(&mut self, picture: &Picture, keys: &[(String, usize)]) {
         if keys.is_empty() {
             return;
         }
@@ -127,9 +147,10 @@ impl Canvas {
         let (top, column_width, key_width) = (self.y, WIDTH / KEY_COLUMNS as f64, 26.0);
         for (column, entries) in keys.chunks(keys.len().div_ceil(KEY_COLUMNS)).enumerate() {
             let (x, mut y) = (MARGIN + column as f64 * column_width, top);
-            for (key, label) in entries {
+            for (key, branch) in entries {
+                let label = &picture.tree.0[*branch].label;
                 self.body += "<g class=\"entry\">";
-                self.rectangle(x, y + 1.0, key_width, LINE_HEIGHT - 1.0, label.role);
+                self.rectangle(x, y + 1.0, key_width, LINE_HEIGHT - 1.0, picture.looks[*branch].0);
                 self.text(x + key_width / 2.0, y, "key", key);
                 for line in wrap(&label.text(), ((column_width - key_width - 2.0 * MARGIN) / CHARACTER_WIDTH) as usize)
                 {

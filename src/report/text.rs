@@ -35,6 +35,13 @@ pub fn render(analysis: &Analysis, options: &Options) -> String {
     {
         page.screen.skip_line();
         (if shows_holders { account::fully } else { account::briefly })(&mut page.screen, process, account);
+        for device in account.devices.iter().filter(|_| !analysis.is_of_devices()) {
+            page.screen.say(
+                "",
+                &format!("{}. `memattach report --memory cuda` has more.", account::device_heading(device)),
+                PLAIN,
+            );
+        }
         page.threads(process);
     }
     page.screen.skip_line();
@@ -47,7 +54,7 @@ pub fn render(analysis: &Analysis, options: &Options) -> String {
 pub fn overview(analysis: &Analysis, number: usize) -> String {
     let process = &analysis.recording.processes[number];
     let python = process.identity.python.as_ref().map_or(String::new(), |(version, _)| format!(", Python {version}"));
-    let (start, end, peak) = (process.progress.rss_start, process.rss_end(), process.rss_peak().max(process.rss_end()));
+    let (start, end, peak) = (process.progress.rss_start, process.rss_end(), process.peak());
     let [start, end, peak] = [start, end, peak].map(|size| bytes(size as f64));
     let signal = process
         .events
@@ -55,8 +62,8 @@ pub fn overview(analysis: &Analysis, number: usize) -> String {
         .find_map(|(_, event)| if let Event::Signal(signal) = event { Some(signal_name(*signal)) } else { None });
     let course = match process.ending {
         Some(Ending::Dumped) => "a core dump".into(),
-        Some(Ending::Inspected) => format!("RSS is {end}"),
-        _ => format!("RSS went from {start} to {end}, peak {peak}"),
+        Some(Ending::Inspected) => format!("{} is {end}", process.total_name()),
+        _ => format!("{} went from {start} to {end}, peak {peak}", process.total_name()),
     };
     let fate = signal.map_or(String::new(), |name| format!(" It died of {name}."));
     format!("{}{python}): {course}.{fate}", analysis.process_name(number).trim_end_matches(')'))
@@ -74,7 +81,7 @@ pub fn overviews(analysis: &Analysis) -> Vec<String> {
     numbers.sort_by_key(|&number| (number > 0, std::cmp::Reverse(processes[number].rss_peak())));
     let mut lines: Vec<String> =
         numbers.into_iter().take(PROCESSES_SHOWN).map(|number| overview(analysis, number)).collect();
-    if processes.len() > 1 {
+    if processes.len() > 1 && !analysis.is_of_devices() {
         let size = bytes(analysis.footprint() as f64);
         lines.push(format!(
             "There are {} processes. At the end they took {size} together, with shared pages counted once.",
@@ -124,12 +131,12 @@ impl Page<'_> {
         self.screen.skip_line();
         self.screen.say(
             "",
-            &format!("{} ({}): {name}  {place}", finding.severity.name().to_uppercase(), finding.kind.name()),
+            &format!("{} ({}): {name}  {place}", finding.severity.name().to_uppercase(), finding.subject()),
             BOLD,
         );
         if let Some(site) = finding.site.map(|site| &self.analysis.sites[site]) {
             source(self.analysis, site).into_iter().for_each(|source| self.screen.say("  | ", &source, PLAIN));
-            self.screen.say("  through ", &site.calls(self.analysis, &finding.selection).join(" > "), FAINT);
+            self.screen.say("  through ", &finding.calls(self.analysis).unwrap_or_default().join(" > "), FAINT);
         }
         self.screen.say("  ", &format!("{} {}", finding.message, finding.advice), PLAIN);
     }
@@ -141,7 +148,7 @@ impl Page<'_> {
         }
         let total: Amount = ranked.iter().map(|(_, amount)| *amount).sum();
         self.screen.skip_line();
-        self.screen.say("", &format!("{}: {total}", selection.title()), BOLD);
+        self.screen.say("", &format!("{}: {total}", self.analysis.title(selection)), BOLD);
         let unweighed: f64 = self.analysis.recording.processes.iter().map(|process| selection.unweighed(process)).sum();
         if unweighed > 0.05 * total.bytes {
             let remark =

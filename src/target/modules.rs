@@ -61,6 +61,13 @@ impl Module {
             .or_else(|| self.image().and_then(|image| Some(image.place(image.elf.symbol_table().find(name)?))))
     }
 
+    /// The first symbol of its full table whose name is wanted.
+    pub fn symbol_like(&self, is_wanted: impl Fn(&str) -> bool) -> Option<Symbol> {
+        let (image, table) = self.image().map(|image| (image, image.elf.symbol_table()))?;
+        let entry = table.symbols.iter().find(|entry| std::str::from_utf8(table.name(entry)).is_ok_and(&is_wanted))?;
+        Some(image.place(Symbol { address: entry.st_value.get(Le), size: entry.st_size.get(Le) }))
+    }
+
     /// Where its variables are in the process.
     pub fn data_ranges(&self) -> impl Iterator<Item = Range<u64>> {
         let placed =

@@ -187,6 +187,12 @@ impl Process {
         self.statistic(52).filter(|_| self.status().is_ok_and(|status| status.is_dead()))
     }
 
+    /// Whether it has come from `fork`, and run no program of its own since.
+    pub fn is_forked(&self) -> bool {
+        const PF_FORKNOEXEC: u64 = 0x40;
+        self.statistic(9).is_some_and(|flags| flags & PF_FORKNOEXEC != 0)
+    }
+
     pub fn virtual_size(&self) -> u64 {
         self.statistic(23).unwrap_or(0)
     }

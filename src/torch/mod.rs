@@ -1,7 +1,12 @@
 //! PyTorch's C++ objects. Their layouts differ between releases, so each is found by what must hold in it.
 
+mod allocator;
 mod classes;
+mod containers;
+mod pinned;
 mod tensor;
 
+pub use allocator::{Allocator, Reading, allocator_module, has_allocator, trace_function};
 pub use classes::{Class, class_name};
+pub use pinned::pinned_blocks;
 pub use tensor::{Storage, Tensor, gradient_offset};

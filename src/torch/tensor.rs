@@ -39,6 +39,7 @@ const DTYPES: [(&str, u64); 30] = [
     ("uint64", 8),
 ];
 const CPU: u8 = 0;
+const CUDA: u8 = 1;
 const DEVICE_TYPES: u8 = 21;
 
 /// Where a counted object's own fields start. Newer releases keep both counts in one word.
@@ -68,10 +69,14 @@ impl Storage {
         self.device.0 == CPU
     }
 
+    pub fn cuda_device(&self) -> Option<u8> {
+        (self.device.0 == CUDA).then_some(self.device.1 as u8)
+    }
+
     pub fn device_name(&self) -> String {
         match self.device {
             (CPU, _) => "cpu".into(),
-            (1, index) => format!("cuda:{index}"),
+            (CUDA, index) => format!("cuda:{index}"),
             (12, index) => format!("xpu:{index}"),
             (14, _) => "meta".into(),
             (kind, index) => format!("device{kind}:{index}"),

@@ -200,7 +200,8 @@ def text_stays_text(page, text):
 
 
 def empty(page, reason):
-    assert reason in page.inner_text("#empty") and not page.is_visible("#flame")
+    assert reason in page.inner_text("#empty") and not page.is_visible("#lines")
+    assert page.is_checked("[value=holders]") and page.is_disabled("[value=live]")
 
 
 def speed(page):

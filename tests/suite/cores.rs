@@ -117,6 +117,7 @@ fn the_kernels_core_of_a_script_gives_its_signal_and_a_cut_one_what_is_left() {
         whole.text
     );
     assert_eq!(functions(&whole.process()["threads"][0], true), ["<module>", "crash"]);
+    whole.assert_fits_the_schema();
     assert_eq!(whole.summary["findings"][0]["holder"], "__main__.kept");
 
     run(Command::new("sh").args(["-c", "gunzip core.gz && truncate -s 30M core"]).current_dir(&folder));

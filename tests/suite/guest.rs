@@ -65,5 +65,6 @@ fn a_kill_for_memory_leaves_a_report_that_names_the_line() {
         late["findings"][0]["kind"] == "oom" && late["findings"][0]["site"]["line"] == line_of("glutton.py", "# slow"),
         "{late:#}"
     );
+    assert!(output.contains("the cache has reached the limit"), "{output}");
     assert_eq!(summary("cache")["processes"][0].get("triggers"), None);
 }

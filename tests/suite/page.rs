@@ -4,7 +4,7 @@ use crate::support::*;
 use std::path::Path;
 use std::process::Command;
 
-fn browse(check: &str, file: &Path, arguments: &[&str]) {
+pub fn browse(check: &str, file: &Path, arguments: &[&str]) {
     run(Command::new(python_with_torch())
         .arg(root().join("tests/browser/page.py"))
         .arg(check)

@@ -9,6 +9,7 @@ fn examine(name: &str) {
     let program = Program::start(Command::new(python_with_torch()).arg(&path));
     let capture = Recorder::start(memattach().arg(program.pid.to_string()).args(["--duration", "6"])).finish();
     capture.assert_everything_is_explained();
+    capture.assert_fits_the_schema();
     let expected = |key: &str| {
         source.split_once("Expect: ").unwrap().1.split(['"', ' ', '\n']).take(2).find_map(|word| word.strip_prefix(key))
     };

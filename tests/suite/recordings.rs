@@ -75,10 +75,10 @@ fn text_from_the_target_stays_text() {
     let order =
         format!("allocate.__code__ = allocate.__code__.replace(co_qualname={name}, co_filename={name}); allocate(0)");
     let capture = record(&mut program, |program| program.order(&order));
-    for format in ["text", "json", "folded", "svg", "html"] {
+    for format in ["text", "json", "folded", "svg", "html", "markdown", "speedscope", "inferno"] {
         let output = capture.report(&["--format", format]);
         assert!(output.contains("漢字") && !output.contains(['\x1b', '\u{9b}']), "{format}");
-        assert!(!matches!(format, "svg" | "html") || !output.contains("<b>&"), "{format}");
+        assert!(!matches!(format, "svg" | "html" | "markdown" | "inferno") || !output.contains("<b>&"), "{format}");
     }
     assert_eq!(
         capture

@@ -19,11 +19,10 @@ pub(super) fn add(patient: &Patient, findings: &mut Vec<Finding>) {
 
 /// What the site has asked for in the last moments and not yet filled.
 fn in_flight(patient: &Patient, site: &Site) -> f64 {
-    let (process, history) = (patient.process, &patient.process.history);
-    let last = history
-        .buckets()
-        .iter()
-        .filter(|(start, _)| start + history.width_ms() + LAST_MS > process.progress.elapsed_ms);
+    let (process, history) = (patient.process, &patient.process.course.history);
+    // At its limit, a process may stall for seconds before it is killed.
+    let end = history.buckets().iter().rfind(|(_, epoch)| !epoch.changes.is_empty()).map_or(0, |(start, _)| *start);
+    let last = history.buckets().iter().filter(|(start, _)| start + history.width_ms() + LAST_MS > end);
     let is_active = |stack: &&u32| {
         last.clone().any(|(_, epoch)| epoch.changes.get(stack).is_some_and(|it| it.allocated > 0 || it.resident > 0))
     };
@@ -83,7 +82,10 @@ fn killed(patient: &Patient, limit: &Limit, fate: &str) -> Finding {
 
 fn failure(patient: &Patient, time_ms: u64, event: &Event) -> Option<Finding> {
     let Event::Failure { stack, bytes: size } = *event else { return None };
-    let site = patient.sites.iter().find(|(_, site)| site.stacks.contains(&stack))?.0;
+    let (site, frames) = (
+        patient.site_with(stack)?,
+        Some(patient.analysis.recording.frames_of(&patient.process.stacks[stack as usize])),
+    );
     let limit = patient
         .process
         .limit
@@ -99,6 +101,7 @@ fn failure(patient: &Patient, time_ms: u64, event: &Event) -> Option<Finding> {
     let advice = "If that size is a surprise, check the shape or count that it comes from. If not, see what else holds memory, or raise the limit.";
     Some(Finding {
         site: Some(site),
+        frames,
         headline,
         ..Finding::note(Kind::Oom, patient.number, size as f64, message, advice).problem_if(true)
     })

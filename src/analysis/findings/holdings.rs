@@ -70,6 +70,14 @@ pub fn largest_reservation(account: &Account) -> Option<HolderId> {
     large(account, SMALLEST_HOLDING, |holder| holder.reserved).max_by_key(|&id| account.holders[id as usize].reserved)
 }
 
+/// Described, largest first.
+pub fn largest_variables(account: &Account) -> Vec<String> {
+    let mut ids: Vec<HolderId> =
+        large(account, (0.05 * account.total() as f64).max(1.0), |holder| holder.bytes).collect();
+    ids.sort_by_key(|&id| std::cmp::Reverse(account.holders[id as usize].bytes));
+    ids.into_iter().take(3).map(|id| describe(account, id)).collect()
+}
+
 /// Such as `app.CACHE (dict, 120 MiB)`.
 pub fn describe(account: &Account, id: HolderId) -> String {
     let holder = &account.holders[id as usize];
@@ -157,18 +165,19 @@ fn held(patient: &Patient, account: &Account, id: HolderId) -> Finding {
         }
         _ => (Kind::Held, "", HELD_ADVICE),
     };
+    let place = patient.process.viewed_device.map_or(String::new(), |index| format!(" on cuda:{index}"));
     // One graph is a step in progress. A container of them is a mistake.
     let is_store = ["list", "dict", "deque", "tuple", "Dict"].iter().any(|name| holder.type_name.ends_with(name));
     let is_stored = is_store && children(account, Some(id)).count() != 1 && kind == Kind::AutogradGraph;
     let message = format!(
-        "{path} ({}) holds {size}, {share:.0}% of the process: {}.{remark}",
+        "{path} ({}) holds {size}, {share:.0}% of the process{place}: {}.{remark}",
         holder.type_name,
         makeup(account, id)
     );
     let headline = Some(if is_stored {
-        format!("Stored autograd graphs in {path} keep {size} alive.")
+        format!("Stored autograd graphs in {path} keep {size} alive{place}.")
     } else {
-        format!("The largest holder is {path}, with {size}.")
+        format!("The largest holder{place} is {path}, with {size}.")
     });
     let (kind, advice) =
         if kind == Kind::AutogradGraph && !is_stored { (Kind::Held, HELD_ADVICE) } else { (kind, advice) };

@@ -152,10 +152,11 @@ impl Case<'_> {
             _ => (Kind::Growth, "", GROWTH_ADVICE),
         };
         let keeper = finding.holder_path(patient.analysis).map_or(String::new(), |path| format!(", kept by {path}"));
+        let memory = patient.process.viewed_device.map_or("Memory".into(), |index| format!("Memory on cuda:{index}"));
         let length = time(patient.process.progress.elapsed_ms);
         finding.message += remark;
         let headline =
-            Some(format!("Memory is growing: {} gained {held} in {length}{keeper}.", patient.place(self.index)));
+            Some(format!("{memory} is growing: {} gained {held} in {length}{keeper}.", patient.place(self.index)));
         Some(Finding { kind, headline, advice: advice.into(), is_rising: true, ..finding }.problem_if(true))
     }
 

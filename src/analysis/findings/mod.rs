@@ -1,6 +1,7 @@
 //! What a recording says, in sentences.
 
 mod deaths;
+mod gpu;
 mod holdings;
 mod lines;
 mod whole;
@@ -8,7 +9,7 @@ mod whole;
 use super::trend::Trend;
 use super::units::{bytes, time};
 use super::{Amount, Analysis, Selection, Site};
-use crate::recording::{Ending, HolderId, Process};
+use crate::recording::{DeviceIndex, Ending, FrameId, HolderId, Process, StackId};
 
 const MIB: f64 = 1048576.0;
 const SMALLEST_HOLDING: f64 = 16.0 * MIB;
@@ -26,6 +27,7 @@ pub enum Kind {
     Mapped,
     Garbage,
     AutogradGraph,
+    CudaFragmentation,
     Retained,
     Held,
     Spike,
@@ -62,6 +64,10 @@ pub struct Finding {
     pub site: Option<usize>,
     /// In the process's account.
     pub holder: Option<HolderId>,
+    /// Where it is not about the host's memory.
+    pub device: Option<DeviceIndex>,
+    /// The stack that it is about, where that is not its site's largest.
+    frames: Option<Vec<FrameId>>,
     pub amount: Amount,
     /// The view in which its site's bytes can be seen.
     pub selection: Selection,
@@ -84,6 +90,8 @@ impl Finding {
             process,
             site,
             holder,
+            device: None,
+            frames: None,
             amount,
             selection,
             is_rising,
@@ -109,6 +117,21 @@ impl Finding {
         }
     }
 
+    /// Outermost first.
+    pub fn frames(&self, analysis: &Analysis) -> Vec<FrameId> {
+        let largest = || Some(analysis.sites[self.site?].main_stack(analysis.recording, &self.selection));
+        self.frames.clone().or_else(largest).unwrap_or_default()
+    }
+
+    pub fn calls(&self, analysis: &Analysis) -> Option<Vec<String>> {
+        Some(analysis.sites[self.site?].calls(analysis, &self.frames(analysis)))
+    }
+
+    /// Such as `growth` or `growth on cuda:0`.
+    pub fn subject(&self) -> String {
+        self.kind.name() + &self.device.map_or(String::new(), |index| format!(" on cuda:{index}"))
+    }
+
     pub fn holder_path(&self, analysis: &Analysis) -> Option<String> {
         Some(analysis.recording.processes[self.process].account.as_ref()?.path(self.holder?))
     }
@@ -127,9 +150,9 @@ impl Analysis<'_> {
     pub fn measure_of(&self, finding: &Finding) -> &'static str {
         match finding.kind {
             Kind::Reserved | Kind::Churn => "requested",
-            Kind::Oom if finding.amount.bytes > self.recording.processes[finding.process].rss_peak() as f64 => {
-                "requested"
-            }
+            Kind::Oom if finding.frames.is_some() => "requested",
+            _ if finding.device.is_some() => "on the GPU",
+
             _ if self.recording.processes[finding.process].ending == Some(Ending::Dumped) => "in the core",
             _ => "resident",
         }
@@ -159,6 +182,10 @@ impl Patient<'_> {
         if label.place.is_empty() { &label.name } else { &label.place }
     }
 
+    fn site_with(&self, stack: StackId) -> Option<usize> {
+        self.sites.iter().find(|(_, site)| site.stacks.contains(&stack)).map(|(index, _)| *index)
+    }
+
     /// The site with the most, if it has any.
     fn largest_site(&self, bytes: impl Fn(&Site) -> f64) -> Option<(usize, f64)> {
         let sizes = self.sites.iter().map(|(index, site)| (*index, bytes(site)));
@@ -169,17 +196,20 @@ impl Patient<'_> {
 pub fn of(analysis: &Analysis) -> Vec<Finding> {
     let mut findings = Vec::new();
     for (number, process) in analysis.recording.processes.iter().enumerate() {
-        let sites = analysis.sites.iter().enumerate().filter(|(_, site)| site.process == number).collect();
+        let first = analysis.sites.partition_point(|site| site.process < number);
+        let sites = (first..).zip(&analysis.sites[first..]).take_while(|(_, site)| site.process == number).collect();
         let patient = Patient { analysis, number, process, sites, rss: Trend::of_rss(process) };
         let mut own = lines::of(&patient);
         whole::add(&patient, &mut own);
         holdings::add(&patient, &mut own);
         deaths::add(&patient, &mut own);
+        process.viewed_device.into_iter().for_each(|index| gpu::add(&patient, index, &mut own));
         findings.extend(own);
     }
     let order = |a: &Finding, b: &Finding| a.rank().cmp(&b.rank()).then(b.amount.bytes.total_cmp(&a.amount.bytes));
     findings.sort_by(order);
     let mut findings = merge_alike(analysis, findings);
+    findings.extend(gpu::borrowed(analysis));
     findings.sort_by(order);
     let mut previous = (None, 0);
     findings.retain(|finding| {

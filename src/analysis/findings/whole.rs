@@ -97,7 +97,7 @@ fn mapped(patient: &Patient, part: Part, figure: fn(&Split) -> u64) -> Option<Fi
 }
 
 fn spike(patient: &Patient) -> Option<Finding> {
-    let intervals = patient.process.timeline.buckets();
+    let intervals = patient.process.course.timeline.buckets();
     let mut lows: Vec<u64> = intervals.iter().map(|(_, interval)| interval.rss.low).collect();
     lows.sort_unstable();
     let (usual, (at, highest)) =
@@ -117,10 +117,10 @@ fn spike(patient: &Patient) -> Option<Finding> {
         .largest_site(above_end)
         .or_else(|| patient.largest_site(|site| site.amount(recording, &Selection::PEAK).bytes));
     let whose = site.map_or(String::new(), |(_, size)| format!(" This line had {} of that.", bytes(size.min(height))));
-    let (peak, usual) = (bytes(highest.rss.high as f64), bytes(usual));
-    let message = format!("RSS is usually {usual}, but briefly reached {peak} at {}.{whose}", time(*at));
+    let (peak, usual, total) = (bytes(highest.rss.high as f64), bytes(usual), patient.process.total_name());
+    let message = format!("The {total} is usually {usual}, but briefly reached {peak} at {}.{whose}", time(*at));
     let advice = "The job needs room for its peak, not its usual level. Work in pieces or in place, so that less is alive at once.";
-    let headline = Some(format!("RSS spiked from {usual} to {peak}."));
+    let headline = Some(format!("The {total} spiked from {usual} to {peak}."));
     let finding = Finding::note(Kind::Spike, patient.number, height, message, advice);
     Some(Finding { site: site.map(|(site, _)| site), selection: Selection::PEAK, headline, ..finding })
 }

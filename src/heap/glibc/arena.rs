@@ -84,15 +84,15 @@ impl Arena {
             .collect()
     }
 
-    /// The one with `top` first. `mapped` gives the private memory that lies around an address without a hole.
+    /// The one with `top` first. `mapped` gives the private memory that lay around an address without a hole.
+    /// The arena may have grown since, so `memory` must reach beyond that.
     pub fn stretches(&self, memory: &impl Memory, mapped: impl Fn(u64) -> Option<Range<u64>>) -> Vec<Stretch> {
         if self.is_main {
             return Vec::from_iter(self.has_memory(memory).then(|| self.main_stretch(memory, mapped)).flatten());
         }
         let top = self.top(memory);
         let heaps = std::iter::successors(Some(top - top % HEAP_SIZE), |&heap| Some(memory.peek(heap, 8)));
-        let is_ours =
-            |&heap: &u64| heap % HEAP_SIZE == 0 && mapped(heap).is_some() && memory.peek(heap, 0) == self.address;
+        let is_ours = |&heap: &u64| heap % HEAP_SIZE == 0 && memory.peek(heap, 0) == self.address;
         let mut seen = rustc_hash::FxHashSet::default();
         let stretch = |heap: u64| {
             let header = self.address % HEAP_SIZE;
@@ -100,7 +100,12 @@ impl Arena {
             let chunks = (heap + header + own).next_multiple_of(16)..heap + memory.peek(heap, 16).min(HEAP_SIZE);
             Stretch { whole: heap..heap + HEAP_SIZE, chunks }
         };
-        heaps.take_while(|heap| is_ours(heap) && seen.insert(*heap)).take(MOST_HEAPS).map(stretch).collect()
+        heaps
+            .take_while(|heap| is_ours(heap) && seen.insert(*heap))
+            .take(MOST_HEAPS)
+            .filter(|&heap| mapped(heap).is_some())
+            .map(stretch)
+            .collect()
     }
 
     fn main_stretch(&self, memory: &impl Memory, mapped: impl Fn(u64) -> Option<Range<u64>>) -> Option<Stretch> {

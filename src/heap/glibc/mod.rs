@@ -48,9 +48,9 @@ pub fn survey(memory: Gentle, census: &mut Census) -> Option<Glibc> {
 
     let private = memory.footprint.mappings.iter().filter(|mapping| mapping.is_anonymous() && mapping.writable);
     let private: Ranges = private.map(|mapping| mapping.range.clone()).collect();
-    let stretches = arenas
-        .iter()
-        .flat_map(|arena| arena.stretches(&memory, |at| private.run_at(at)).into_iter().map(move |it| (arena, it)));
+    let stretches = arenas.iter().flat_map(|arena| {
+        arena.stretches(&memory.modules.subject, |at| private.run_at(at)).into_iter().map(move |it| (arena, it))
+    });
     let stretches: Vec<_> = stretches.collect();
     let mut glibc = Glibc { territory: stretches.iter().map(|(_, it)| it.whole.clone()).collect(), ..Glibc::default() };
     glibc.figures.arenas = arenas.len() as u64;

@@ -17,7 +17,7 @@ use crate::torch::Class;
 use names::Namer;
 use outline::Outline;
 use rustc_hash::FxHashMap;
-use tree::{IN_GRAPH, Tree};
+use tree::Tree;
 
 const MOST_TYPES: usize = 500;
 const MOST_CONTENTS: usize = 6;
@@ -31,32 +31,27 @@ enum Content {
 
 pub fn find(graph: &Graph, stacks: &Ranges, samples: &Samples, account: &mut Account) {
     let (tree, torn) = roots::grow(graph, stacks);
-    let (heavy, (tensors, warning)) = (outline::heavy_blocks(&tree), tensors::find(&tree));
+    let (tensors, warning) = tensors::find(&tree);
+    let heavy = outline::heavy_blocks(
+        &tree,
+        &tensors.iter().filter(|it| it.device().is_some()).map(|it| (it.id, it.bytes)).collect::<Vec<_>>(),
+    );
     let mut namer = Namer::new(&tree, heavy.iter().map(|&(id, _)| id).chain(tensors::listed(&tensors)));
-    let mut outline = Outline::new(&tree, &heavy, &mut namer);
-    outline.find_exclusive(&tree);
-    account.holders = std::mem::take(&mut outline.holders);
+    let outline = Outline::new(&tree, &heavy, &mut namer);
     account.warnings.extend(warning);
     if graph.blocks.is_full() {
         account
             .warnings
             .push("There were too many objects for the memory that could be spared, so some are missing.".into());
     }
-
-    account.objects = Some(Objects { torn, ..add_up(&tree, &outline, &mut account.holders) });
-    tensors::describe(&tree, &tensors, &mut namer, &outline, account);
+    let mut holders = outline.holders.clone();
+    account.objects = Some(Objects { torn, ..add_up(&tree, &outline, &mut holders) });
     for (id, pinned) in tensors.iter().map(|it| (it.id, it.pinned)).chain(pinned_arrays(&tree)) {
-        account.holders[outline.holder_of(id)].pinned += pinned;
+        holders[outline.holder_of(id)].pinned += pinned;
     }
-    for index in (0..account.holders.len()).rev() {
-        let Holder { parent, bytes, reserved, saved_for_backward, pinned, .. } = account.holders[index];
-        if let Some(above) = parent.map(|parent| &mut account.holders[parent as usize]) {
-            (above.bytes, above.reserved) = (above.bytes + bytes, above.reserved + reserved);
-            (above.saved_for_backward, above.pinned) =
-                (above.saved_for_backward + saved_for_backward, above.pinned + pinned);
-        }
-    }
-
+    account.holders = outline.finish(holders);
+    tensors::describe(&tree, &tensors, &mut namer, &outline, account);
+    account.devices.iter_mut().for_each(|device| tensors::hold_on_device(&tree, &tensors, &outline, samples, device));
     let mut links = FxHashMap::<_, u64>::default();
     let foreign: std::collections::BTreeMap<_, _> =
         graph.blocks.foreign_runs().iter().map(|run| (run.start, run)).collect();
@@ -104,9 +99,9 @@ fn add_up(tree: &Tree, outline: &Outline, holders: &mut [Holder]) -> Objects {
             return;
         }
         let (index, kind) = (outline.holder_of(id), graph.kind(id));
+        outline.charge(tree, holders, id, resident);
         let holder = &mut holders[index];
-        (holder.bytes, holder.reserved) = (holder.bytes + resident, holder.reserved + (size - resident));
-        holder.saved_for_backward += if tree.marks[id as usize].flags & IN_GRAPH != 0 { resident } else { 0 };
+        holder.reserved += size - resident;
         *contents.entry((index, content_of(tree, id))).or_default() +=
             Tally { count: u64::from(!kind.is_storage()), bytes: resident };
         if kind.part().is_some() && holder.origin != Origin::Garbage {

@@ -1,7 +1,7 @@
 //! The few holders that are worth showing, and which of them each block belongs to.
 
 use super::names::{DEEPEST, Namer};
-use super::tree::{Level, Parent, Tree};
+use super::tree::{IN_GRAPH, Level, Parent, Tree};
 use crate::heap::blocks::Id;
 use crate::recording::{Holder, HolderId, Origin};
 use rustc_hash::FxHashMap;
@@ -24,15 +24,23 @@ pub struct Outline {
     tops: Vec<u16>,
     /// The block that each holder is, if it is one.
     anchors: Vec<Option<Id>>,
+    /// By holder and by block, the nearest holder that dominates it. A holder counts as its own block's.
+    over: Vec<u16>,
+    nearest: Vec<u16>,
 }
 
 /// The blocks that hold much, with how much, parents first.
-pub fn heavy_blocks(tree: &Tree) -> Vec<(Id, u32)> {
+pub fn heavy_blocks(tree: &Tree, on_devices: &[(Id, u64)]) -> Vec<(Id, u32)> {
     let (mut weights, mut total) = (vec![0u32; tree.graph.kinds.len()], 0);
     // A large reservation is worth a name although it takes no memory.
     tree.graph.each_block(|id, resident, size| {
         weights[id as usize] = (resident.max(size / 64) / UNIT).try_into().unwrap_or(u32::MAX);
         total += resident / UNIT;
+    });
+    // What is on devices weighs as much as what is on the host, so that neither hides the other.
+    let scale = total as f64 / on_devices.iter().map(|&(_, bytes)| bytes as f64).sum::<f64>().max(1.0);
+    on_devices.iter().for_each(|&(id, bytes)| {
+        weights[id as usize] = weights[id as usize].saturating_add((bytes as f64 * scale) as u32)
     });
     for &id in tree.order.iter().rev() {
         if let Some(parent) = tree.parent_block(id) {
@@ -52,6 +60,8 @@ impl Outline {
             holder_of: vec![0; tree.graph.kinds.len()],
             tops: Vec::new(),
             anchors: Vec::new(),
+            over: Vec::new(),
+            nearest: Vec::new(),
         };
         let mut group_weights = vec![0u64; tree.groups.len()];
         for &(id, weight) in heavy {
@@ -107,6 +117,7 @@ impl Outline {
                 outline.holder_of[id as usize] = outline.above(tree, id);
             }
         }
+        outline.find_dominators(tree);
         outline
     }
 
@@ -148,12 +159,36 @@ impl Outline {
         self.holder_of[id as usize].into()
     }
 
-    /// Adds up what each holder dominates: the blocks to which every path leads through it.
+    /// Adds a block's bytes to a copy of the holders.
+    pub fn charge(&self, tree: &Tree, holders: &mut [Holder], id: Id, bytes: u64) {
+        let holder = &mut holders[self.holder_of(id)];
+        holder.bytes += bytes;
+        holder.saved_for_backward += if tree.marks[id as usize].flags & IN_GRAPH != 0 { bytes } else { 0 };
+        holders
+            .get_mut(usize::from(self.nearest[id as usize]))
+            .into_iter()
+            .for_each(|holder| holder.exclusive += bytes);
+    }
+
+    /// Gives each holder what those below it were charged, too.
+    pub fn finish(&self, mut holders: Vec<Holder>) -> Vec<Holder> {
+        for index in (0..holders.len()).rev() {
+            let Holder { parent, bytes, exclusive, reserved, saved_for_backward, pinned, .. } = holders[index];
+            holders.get_mut(usize::from(self.over[index])).into_iter().for_each(|over| over.exclusive += exclusive);
+            if let Some(above) = parent.map(|parent| &mut holders[parent as usize]) {
+                (above.bytes, above.reserved) = (above.bytes + bytes, above.reserved + reserved);
+                (above.saved_for_backward, above.pinned) =
+                    (above.saved_for_backward + saved_for_backward, above.pinned + pinned);
+            }
+        }
+        holders
+    }
+
+    /// Finds what each holder dominates: the blocks to which every path leads through it.
     ///
     /// This is the usual iteration, but over the shown holders alone, so that it takes two bytes for each block.
-    pub fn find_exclusive(&mut self, tree: &Tree) {
+    fn find_dominators(&mut self, tree: &Tree) {
         const NOBODY: u16 = u16::MAX;
-        // By holder and by block, the nearest holder that dominates it. A holder counts as its own block's.
         let mut over: Vec<u16> =
             self.holders.iter().map(|holder| holder.parent.map_or(NOBODY, |parent| parent as u16)).collect();
         let mut nearest = self.holder_of.clone();
@@ -201,14 +236,7 @@ impl Outline {
                 break;
             }
         }
-        let mut exclusive = vec![0; self.holders.len()];
-        tree.graph.each_block(|id, resident, _| {
-            exclusive.get_mut(usize::from(nearest[id as usize])).into_iter().for_each(|sum| *sum += resident);
-        });
-        for (index, holder) in self.holders.iter_mut().enumerate().rev() {
-            holder.exclusive = exclusive[index];
-            exclusive.get_mut(usize::from(over[index])).into_iter().for_each(|sum| *sum += holder.exclusive);
-        }
+        (self.over, self.nearest) = (over, nearest);
     }
 
     fn is_live(&self, id: Id) -> bool {

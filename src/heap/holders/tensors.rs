@@ -3,10 +3,11 @@
 use super::names::Namer;
 use super::outline::Outline;
 use super::tree::{IN_GRAPH, IN_OPTIMIZER, Tree};
+use crate::heap::Samples;
 use crate::heap::blocks::Id;
 use crate::heap::graph::{Graph, Kind};
 use crate::heap::python::types::Shape;
-use crate::recording::{self, Account, Tally, TensorRole};
+use crate::recording::{self, Account, BlockState, DeviceAccount, DeviceIndex, Tally, TensorRole};
 use crate::torch::{Class, Storage, Tensor};
 use rustc_hash::FxHashMap;
 
@@ -17,9 +18,15 @@ pub struct Found {
     tensor: Tensor,
     storage: Storage,
     /// The storage's bytes, for the one tensor that counts them.
-    bytes: u64,
+    pub bytes: u64,
     /// Of a storage of which all its tensors together use little, the rest.
     pub pinned: u64,
+}
+
+impl Found {
+    pub fn device(&self) -> Option<DeviceIndex> {
+        self.storage.cuda_device()
+    }
 }
 
 /// Largest first. Also returns a warning, if this PyTorch is not understood.
@@ -61,6 +68,7 @@ pub fn listed(found: &[Found]) -> impl Iterator<Item = Id> {
 }
 
 pub fn describe(tree: &Tree, found: &[Found], namer: &mut Namer, outline: &Outline, account: &mut Account) {
+    let mut names = FxHashMap::default();
     let shape_above = |id: Id| tree.parent_block(id).and_then(|parent| tree.graph.shape_of(parent));
     for (index, it) in found.iter().enumerate() {
         let flags = tree.marks[it.id as usize].flags;
@@ -73,7 +81,9 @@ pub fn describe(tree: &Tree, found: &[Found], namer: &mut Namer, outline: &Outli
         };
         let device = it.storage.device_name();
         *account.tensor_totals.entry((device.clone(), role)).or_default() += Tally { count: 1, bytes: it.bytes };
+        let place = it.device().filter(|_| it.bytes > 0).map(|device| (device, it.storage.data));
         if index >= MOST_LISTED {
+            names.extend(place.map(|place| (place, "[a small tensor]".into())));
             continue;
         }
         let mut name_of = |id: Id| namer.path(id).map(|(group, steps)| format!("{group}{steps}"));
@@ -86,9 +96,10 @@ pub fn describe(tree: &Tree, found: &[Found], namer: &mut Namer, outline: &Outli
             _ => "",
         };
         let short = |name: String| name.strip_prefix("__main__.").map_or(name.clone(), str::to_owned);
-        let (shape, dtype) = (it.tensor.shape.clone(), it.tensor.dtype_name());
+        let (name, shape, dtype) = (short(name) + remark, it.tensor.shape.clone(), it.tensor.dtype_name());
+        names.extend(place.map(|place| (place, name.clone())));
         account.tensors.push(recording::Tensor {
-            name: short(name) + remark,
+            name,
             device,
             shape,
             dtype,
@@ -97,4 +108,28 @@ pub fn describe(tree: &Tree, found: &[Found], namer: &mut Namer, outline: &Outli
             module: module.map(short),
         });
     }
+    for DeviceAccount { index, segments, .. } in &mut account.devices {
+        let blocks = segments.iter_mut().flatten().flat_map(|segment| &mut segment.blocks);
+        blocks
+            .filter(|block| block.state == BlockState::Allocated)
+            .for_each(|block| block.tensor = names.remove(&(*index, block.address)));
+    }
+}
+
+/// Gives the device the host's holders, with its own bytes.
+pub fn hold_on_device(tree: &Tree, found: &[Found], outline: &Outline, samples: &Samples, device: &mut DeviceAccount) {
+    let (mut holders, mut links) = (outline.holders.clone(), FxHashMap::<_, u64>::default());
+    for it in found.iter().filter(|it| it.device() == Some(device.index) && it.bytes > 0) {
+        outline.charge(tree, &mut holders, it.id, it.bytes);
+        let contents = &mut holders[outline.holder_of(it.id)].contents;
+        contents.resize_with(1, || ("[tensor data]".into(), Tally::default()));
+        contents[0].1 += Tally { count: 1, bytes: it.bytes };
+        if let Some(&(stack, bytes)) =
+            samples.devices.get(&device.index).and_then(|seen| seen.tensors.get(&it.storage.data))
+        {
+            *links.entry((stack, outline.holder_of(it.id) as u32)).or_default() += bytes;
+        }
+    }
+    device.holders = outline.finish(holders);
+    device.links = links.into_iter().map(|((stack, holder), bytes)| (stack, holder, bytes)).collect();
 }

@@ -1,23 +1,38 @@
-//! The two moments at which a thread waits for more than a sample: the program's end, and an `execve`.
+//! The moments at which a thread waits for more than a sample: the program's end, a CUDA OOM, and an `execve`.
 
 use super::Channel;
 use crate::probe::layout::channel::*;
 use crate::sys;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 const IN_TEARDOWN: u64 = 2;
 
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Hold {
+    End,
+    /// A request for device memory has failed.
+    Shortage,
+}
+
 impl Channel {
-    /// Whether the thread that ends the program is to wait. Turning this off lets it go.
-    pub fn hold_at_end(&self, on: bool) {
-        self.words.u32(PULSE).store(on.into(), SeqCst);
-        sys::futex_wake(self.words.u32(PULSE));
+    fn pulse_word(&self, hold: Hold) -> &AtomicU32 {
+        self.words.u32(if hold == Hold::End { PULSE } else { SHORTAGE_PULSE })
     }
 
-    /// That thread only waits for as long as this is called many times a second.
-    pub fn pulse(&self) {
+    /// Whether a thread that gets there is to wait. Turning this off lets it go.
+    pub fn hold(&self, hold: Hold, on: bool) {
+        self.pulse_word(hold).store(on.into(), SeqCst);
+        sys::futex_wake(self.pulse_word(hold));
+    }
+
+    /// Such a thread only waits for as long as this is called many times a second.
+    pub fn pulse(&self, hold: Hold) {
         let _ =
-            self.words.u32(PULSE).fetch_update(SeqCst, SeqCst, |beat| (beat != 0).then(|| beat.wrapping_add(1).max(1)));
+            self.pulse_word(hold).fetch_update(SeqCst, SeqCst, |beat| (beat != 0).then(|| beat.wrapping_add(1).max(1)));
+    }
+
+    pub fn is_holding(&self, hold: Hold) -> bool {
+        self.pulse_word(hold).load(SeqCst) != 0 && (hold == Hold::Shortage || self.held_end().is_some())
     }
 
     /// While a thread waits at the end: whether that is before an interpreter has torn down.

@@ -1,9 +1,13 @@
 //! The recorder's end of the memory shared with the probes. The target can write anything there.
 
+mod device_events;
 mod holds;
 mod mapping_changes;
+mod ring;
 mod watched;
 
+pub use device_events::{Deed, DeviceEvent, DeviceEvents};
+pub use holds::Hold;
 pub use mapping_changes::{Change, MappingChanges};
 pub use watched::Watched;
 
@@ -40,10 +44,18 @@ impl Stream {
     }
 }
 
+#[derive(Clone, Copy)]
+pub enum Purpose {
+    /// This stream's countdown has run out.
+    Sample(Stream),
+    /// It wants a stack for the event that it queues next.
+    Device(Deed),
+}
+
 /// A sampled call, whose thread is waiting.
 pub struct Call {
     pub kind: Kind,
-    pub stream: Stream,
+    pub purpose: Purpose,
     /// `None` if the call failed.
     pub address: Option<u64>,
     pub size: u64,
@@ -206,7 +218,10 @@ impl Channel {
         let (address, size) = (self.get(at + mailbox::ADDRESS), self.get(at + mailbox::REQUESTED));
         Some(Call {
             kind,
-            stream: (stream < Stream::COUNT as u64).then_some(Stream(stream as u16))?,
+            purpose: match kind.is_for_gpu() {
+                true => Purpose::Device(Deed::numbered(self.get(at + mailbox::MMAP_FLAGS))?),
+                false => Purpose::Sample((stream < Stream::COUNT as u64).then_some(Stream(stream as u16))?),
+            },
             address: (address > FREED && size > 0 && address.saturating_add(size) < 1 << 57).then_some(address),
             size,
             maps_a_file: kind == Kind::Mmap
@@ -261,6 +276,7 @@ mod tests {
             scribbles.into_iter().for_each(|(word, value)| channel.words.u64(word * 8).store(value, SeqCst));
             channel.waiting().for_each(|mailbox| _ = channel.read(mailbox));
             prop_assert!(MappingChanges::new(&channel).take().len() as u64 <= CHANGE_SLOTS);
+            prop_assert!(DeviceEvents::new(&channel).take().unwrap_or_default().len() as u64 <= DEVICE_SLOTS);
             prop_assert!(watched.take_freed().is_empty());
             prop_assert_eq!(watched.remove(0x7000_0010), Some("block"));
         }

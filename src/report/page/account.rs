@@ -12,7 +12,7 @@ const ACCOUNTS_SHOWN: usize = 8;
 const ROWS_SHOWN: usize = 200;
 
 /// Each row is a size, which gets a bar as a share of `whole`, and some text.
-fn table(whole: u64, rows: impl Iterator<Item = (u64, Vec<String>)>) -> String {
+pub fn table(whole: u64, rows: impl Iterator<Item = (u64, Vec<String>)>) -> String {
     let row = |(size, cells): (u64, Vec<String>)| {
         let cells: String = cells.iter().map(|cell| format!("<td>{}</td>", markup(cell))).collect();
         let share = 100.0 * size as f64 / whole.max(1) as f64;
@@ -24,7 +24,7 @@ fn table(whole: u64, rows: impl Iterator<Item = (u64, Vec<String>)>) -> String {
     format!("<table class=\"sizes\">{}</table>", rows.map(row).collect::<String>())
 }
 
-fn folded(title: &str, length: usize, content: impl FnOnce() -> String) -> String {
+pub fn folded(title: &str, length: usize, content: impl FnOnce() -> String) -> String {
     let cut = if length > ROWS_SHOWN {
         format!(", the largest {ROWS_SHOWN} of {}", count(length as u64))
     } else {
@@ -82,7 +82,7 @@ fn describe(process: &Process, account: &Account) -> String {
     [
         format!(
             "<p class=\"help\">{}. {}</p>",
-            heading(process, account).trim_end_matches('.'),
+            markup(heading(process, account).trim_end_matches('.')),
             asides(account).join(" ")
         ),
         table(total, parts),

@@ -51,6 +51,8 @@ interface SourceFile {
 interface Data {
   first: { view: string; measure: string };
   whyEmpty: string;
+  /** What the timeline's `rss` is. */
+  total: string;
   mergedStacks: number;
   paths: Paths;
   /** Labels. */

@@ -116,6 +116,7 @@ pub fn of(analysis: &Analysis, first: &Selection) -> Value {
     json!({
         "first": {"view": view_name(first.view), "measure": first.measure_name()},
         "whyEmpty": analysis.why_empty(),
+    "total": if analysis.is_of_devices() { "Allocated on the GPU" } else { "Memory of the process (RSS)" },
         "mergedStacks": rows.merged,
         "paths": paths,
         "processes": processes,

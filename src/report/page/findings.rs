@@ -21,8 +21,9 @@ pub fn render(analysis: &Analysis) -> String {
 fn card(analysis: &Analysis, finding: &Finding) -> String {
     let (site, (name, place)) = (finding.site.map(|site| &analysis.sites[site]), finding.title(analysis));
     let facts: String = finding.facts.iter().map(|fact| format!("<p>{}</p>", markup(fact))).collect();
-    let holder =
-        finding.holder_path(analysis).map(|path| link(&Selection::HOLDERS, &path, "Show its holder in the graph"));
+    let holder = finding
+        .holder_path(analysis)
+        .map(|path| link(page(analysis, finding), &Selection::HOLDERS, &path, "Show its holder in the graph"));
     let evidence =
         facts + &site.map_or(String::new(), |site| stack(analysis, finding, site)) + &holder.unwrap_or_default();
     let evidence =
@@ -33,7 +34,7 @@ fn card(analysis: &Analysis, finding: &Finding) -> String {
          {source}<p>{message}</p><p><b>What to do.</b> {advice}</p>\
          <details><summary>Evidence</summary>{evidence}</details></article>",
         severity = finding.severity.name(),
-        kind = finding.kind.name(),
+        kind = finding.subject(),
         name = markup(&name),
         place = markup(&place),
         amount = finding.amount,
@@ -60,16 +61,28 @@ fn stack(analysis: &Analysis, finding: &Finding, site: &Site) -> String {
     let source = |shown| {
         if let Shown::Frame(frame) = shown { analysis.recording.frames[frame as usize].source.as_deref() } else { None }
     };
-    let frames = analysis.fold(&site.main_stack(analysis.recording, &finding.selection));
+    let frames = analysis.fold(&finding.frames(analysis));
     let steps: String = frames.into_iter().map(|shown| step(&analysis.label(shown), source(shown))).collect();
-    let link = link(&finding.selection, &analysis.labels[site.frame as usize].text(), "Show it in the flame graph");
+    let link = link(
+        page(analysis, finding),
+        &finding.selection,
+        &analysis.labels[site.frame as usize].text(),
+        "Show it in the flame graph",
+    );
     format!("<p>The calls that allocated most of it, outermost first:</p><ol class=\"stack\">{steps}</ol>{link}")
 }
 
-fn link(selection: &Selection, sought: &str, text: &str) -> String {
+/// The page that has the finding's flame graph, if that is another.
+fn page(analysis: &Analysis, finding: &Finding) -> &'static str {
+    if finding.device.is_some() && !analysis.is_of_devices() { crate::report::DEVICE_PAGE } else { "" }
+}
+
+fn link(page: &str, selection: &Selection, sought: &str, text: &str) -> String {
     let (view, measure) = (view_name(selection.view), selection.measure_name());
     let sought: String = sought.bytes().map(|byte| format!("%{byte:02x}")).collect();
-    format!("<p><a class=\"to-flame\" href=\"#view={view}&amp;measure={measure}&amp;search={sought}\">{text}</a></p>")
+    format!(
+        "<p><a class=\"to-flame\" href=\"{page}#view={view}&amp;measure={measure}&amp;search={sought}\">{text}</a></p>"
+    )
 }
 
 pub fn view_name(view: View) -> String {

@@ -2,16 +2,15 @@
 
 mod account;
 mod data;
+mod devices;
 mod findings;
 
 use super::escape::markup;
-use super::svg::{HOW_TO_READ, HOW_TO_READ_HOLDERS, colour};
+use super::svg::{self, HOW_TO_READ, HOW_TO_READ_HOLDERS, colour};
 use super::text::{overviews, small_print};
-use crate::analysis::{Analysis, Role, Selection, Severity};
+use crate::analysis::{Analysis, Selection, Severity};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use flate2::{Compression, read::GzEncoder};
 use serde_json::{Map, Value, json};
-use std::io::Read;
 
 const TEMPLATE: &str = include_str!("page.html");
 const STYLE: &str = include_str!("style.css");
@@ -33,7 +32,7 @@ pub fn render(analysis: &Analysis, first: &Selection) -> String {
         texts.iter().map(|text| format!("<p class=\"{class}\">{}</p>", markup(text))).collect()
     };
     let has_problem = analysis.findings.iter().any(|finding| finding.severity == Severity::Problem);
-    let roles = || Role::ALL.into_iter().enumerate();
+    let roles = || svg::roles(analysis).map(|role| (role as usize, role));
     let part = |name: &str| match name {
         "title" => markup(&processes.first().map_or(String::new(), |process| process.identity.title())),
         "command" => markup(&processes.first().map_or(String::new(), |process| process.identity.command.join(" "))),
@@ -44,6 +43,7 @@ pub fn render(analysis: &Analysis, first: &Selection) -> String {
         "warnings" => paragraphs("warning", &analysis.warnings),
         "findings" => findings::render(analysis),
         "account" => account::render(analysis),
+        "devices" => devices::render(analysis),
         "how_to_read_holders" => HOW_TO_READ_HOLDERS.into(),
         "how_to_read" => HOW_TO_READ.into(),
         "legend" => roles()
@@ -70,11 +70,7 @@ pub fn render(analysis: &Analysis, first: &Selection) -> String {
 
 /// Small, and free of anything that a browser could take for markup.
 fn packed(data: &Value) -> String {
-    let mut bytes = Vec::new();
-    GzEncoder::new(data.to_string().as_bytes(), Compression::default())
-        .read_to_end(&mut bytes)
-        .expect("it is in memory");
-    BASE64_STANDARD.encode(bytes)
+    BASE64_STANDARD.encode(super::gzipped(data.to_string().as_bytes()))
 }
 
 /// Scripts inside a page cannot import files, so each gets a name and an address that holds it.
@@ -124,11 +120,11 @@ mod tests {
         let mut updates = vec![
             Update::Threads(vec![Thread { tid: 1, name: "main".into() }]),
             Update::Stacks(stacks),
-            Update::Usage(
+            Update::Step(Step::Usage(
                 usage
                     .chain([(0, Usage { allocated: Estimate { bytes: BURST, variance: 0.0 }, ..Usage::default() })])
                     .collect(),
-            ),
+            )),
             Update::Progress(Progress { elapsed_ms: HOUR_MS, samples: STACKS.into(), ..Progress::default() }),
         ];
         let mut held = 0;
@@ -139,11 +135,11 @@ mod tests {
             let spike = (burst > 0).then_some((0, Change { resident: 0, at_peak: Some(burst), allocated: burst }));
             let (changes, band) =
                 ([(stack, change)].into_iter().chain(spike).collect(), Band { low: held, high: held + burst });
-            updates.push(Update::Epoch(time, Epoch { changes, peak: held + burst }));
-            updates.push(Update::Interval(
+            updates.push(Update::Step(Step::Epoch(time, Epoch { changes, peak: held + burst })));
+            updates.push(Update::Step(Step::Interval(
                 time,
                 Interval { rss: band, tracked: band, doubtful_ms: 0, allocated: size(stack) },
-            ));
+            )));
         }
         let mut recording = Recording { frames: frames.collect(), nodes, ..Recording::default() };
         updates.into_iter().for_each(|update| recording.apply(Record::Process(0, update)).unwrap());

@@ -108,7 +108,7 @@ export class Timeline {
     // Close enough to show what changes, but not so close that noise looks like a leak.
     const margin = Math.max(0.05 * (most - least), (0.05 * most - (most - least)) / 2);
     const floor = least - margin > 0.25 * most ? least - margin : 0;
-    const title = `Memory of the process (RSS)${floor ? "; the scale does not start at zero" : ""}`;
+    const title = `${this.data.total}${floor ? "; the scale does not start at zero" : ""}`;
     area("band", rss, lane(title, RSS_HEIGHT, floor, most + margin));
 
     const y = lane("Allocated while recording and held (resident), with the largest lines", HELD_HEIGHT, 0, Math.max(...held.high));
@@ -178,7 +178,7 @@ export class Timeline {
     this.#cursor.setAttribute("visibility", isInside ? "visible" : "hidden");
     for (const end of isInside ? ["x1", "x2"] : []) this.#cursor.setAttribute(end, String(this.#x(milliseconds)));
     byId("readout").textContent = isInside
-      ? `At ${time(index * widthMs)}: RSS ${span(rss)}; held ${span(held)}; allocating ${bytes(rate[index])} a second.`
+      ? `At ${time(index * widthMs)}: in all ${span(rss)}; held ${span(held)}; allocating ${bytes(rate[index])} a second.`
       : "";
   }
 }

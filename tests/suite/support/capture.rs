@@ -124,6 +124,10 @@ impl Capture {
         Self { text, summary, path, _folder: folder }
     }
 
+    pub fn assert_fits_the_schema(&self) {
+        super::validate(&self.path.join("summary.json"), &super::root().join("docs/summary.schema.json"));
+    }
+
     pub fn process(&self) -> &Value {
         &self.summary["processes"][0]
     }

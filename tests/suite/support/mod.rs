@@ -96,6 +96,14 @@ pub fn assert_within(share: f64, found: f64, expected: f64, what: &str) {
     assert!((found - expected).abs() <= share * expected, "{what}: {found}, not {expected}");
 }
 
+/// Against a JSON Schema, with no key that the schema does not name.
+pub fn validate(file: &Path, schema: &Path) {
+    let script = "import json, sys, jsonschema
+close = lambda part: {'additionalProperties': False, **part} if 'properties' in part else part
+jsonschema.validate(json.load(open(sys.argv[1])), json.load(open(sys.argv[2]), object_hook=close))";
+    run(Command::new(python_with_torch()).args(["-c", script]).args([file, schema]));
+}
+
 /// A folder for the guest, with memattach and these fixtures in it.
 pub fn furnish_guest(folder: &Path, fixtures: &[&str]) -> Command {
     run(Command::new("strip").arg("-g").arg(memattach().get_program()).arg("-o").arg(folder.join("memattach")));

@@ -1,0 +1,175 @@
+//! What differs between two captures.
+
+use super::names::file_name;
+use super::tree::Sapling;
+use super::units::{bytes, signed};
+use super::{Amount, Analysis, Selection, Shown, Tree};
+use crate::recording::{Account, FrameId, Process};
+use std::collections::BTreeMap;
+
+/// Many things are compared at once, so the 95% range would often be passed by chance.
+const RANGES_OF_DOUBT: f64 = 1.5;
+/// Even exact figures differ by about this much between two runs.
+const SMALLEST_SHARE: f64 = 0.02;
+const SMALLEST_BYTES: f64 = 256.0 * 1024.0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    Grew,
+    Shrank,
+    Noise,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Change {
+    /// As the later capture has it, if it has it.
+    pub name: String,
+    pub source: Option<String>,
+    pub sides: [Amount; 2],
+}
+
+impl Change {
+    pub fn difference(&self) -> f64 {
+        self.sides[1].bytes - self.sides[0].bytes
+    }
+
+    pub fn direction(&self) -> Direction {
+        let doubt = RANGES_OF_DOUBT * self.sides.into_iter().sum::<Amount>().error();
+        match self.difference() {
+            change if change.abs() <= doubt.max(SMALLEST_BYTES).max(SMALLEST_SHARE * self.sides[0].bytes) => {
+                Direction::Noise
+            }
+            change if change > 0.0 => Direction::Grew,
+            _ => Direction::Shrank,
+        }
+    }
+}
+
+pub struct Comparison<'a> {
+    pub sides: [&'a Analysis<'a>; 2],
+    pub selection: Selection,
+    /// Of the largest process.
+    pub peak: Change,
+    pub end: Change,
+    /// What they are compared by, and the changes, largest first. One that either lacks is left out.
+    pub groups: Vec<(&'static str, Vec<Change>)>,
+}
+
+/// Stays the same when the program is installed elsewhere, or lines are added above.
+fn lasting_name(analysis: &Analysis, frame: FrameId) -> String {
+    let (facts, label) = (&analysis.recording.frames[frame as usize], &analysis.labels[frame as usize]);
+    let file = file_name(facts.file.as_deref().or(facts.module.as_deref()).unwrap_or_default());
+    let function = label.name.split("+0x").next().unwrap_or_default();
+    format!("{function}\n{file}\n{}", facts.source.as_deref().unwrap_or_default())
+}
+
+type Entry = (String, Change);
+
+fn compare(sides: [Vec<Entry>; 2]) -> Vec<Change> {
+    let mut changes = BTreeMap::<String, Change>::new();
+    for (side, entries) in sides.into_iter().enumerate() {
+        for (key, Change { name, source, sides: [amount, _] }) in entries {
+            let change = changes.entry(key).or_default();
+            (change.name, change.source) = (name, source);
+            change.sides[side] += amount;
+        }
+    }
+    let mut changes: Vec<Change> = changes.into_values().collect();
+    changes.sort_by(|a, b| b.difference().abs().total_cmp(&a.difference().abs()));
+    changes
+}
+
+fn variables(account: &Account) -> Vec<(String, u64)> {
+    let ids = (0..account.holders.len() as u32).filter(|&id| account.ancestry(id).count() == 2);
+    ids.map(|id| (account.path(id), account.holders[id as usize].bytes)).collect()
+}
+
+fn types(account: &Account) -> Vec<(String, u64)> {
+    account
+        .objects
+        .iter()
+        .flat_map(|objects| &objects.by_type)
+        .map(|(name, tally)| (name.clone(), tally.bytes))
+        .collect()
+}
+
+fn tensors(account: &Account) -> Vec<(String, u64)> {
+    account.tensors.iter().map(|tensor| (format!("{} ({})", tensor.name, tensor.device), tensor.bytes)).collect()
+}
+
+impl<'a> Comparison<'a> {
+    pub fn new(sides: [&'a Analysis<'a>; 2], wanted: &Selection) -> Self {
+        let processes = |side: &'a Analysis| side.recording.processes.iter();
+        let are_recorded = sides.iter().all(|side| processes(side).any(Process::was_recorded));
+        let selection = if are_recorded { *wanted } else { Selection::HOLDERS };
+        let by_line = |side: &Analysis| {
+            let sites = side.ranked_sites(&selection).into_iter().map(|(site, amount)| {
+                let (name, source) = (
+                    side.labels[site.frame as usize].text(),
+                    side.recording.frames[site.frame as usize].source.clone(),
+                );
+                (lasting_name(side, site.frame), Change { name, source, sides: [amount; 2] })
+            });
+            sites.rev().collect()
+        };
+        let mut groups =
+            Vec::from_iter((selection != Selection::HOLDERS).then(|| ("line", compare(sides.map(by_line)))));
+        let accounts = |side: &'a Analysis| processes(side).flat_map(|process| &process.account);
+        if sides.iter().all(|side| accounts(side).any(|account| !account.holders.is_empty())) {
+            for (key, list) in [("holder", variables as fn(&Account) -> _), ("type", types), ("tensor", tensors)] {
+                let entry = |(name, size): (String, u64)| {
+                    (name.clone(), Change { name, source: None, sides: [Amount::from(size as f64); 2] })
+                };
+                groups.push((key, compare(sides.map(|side| accounts(side).flat_map(list).map(entry).collect()))));
+            }
+        }
+        let total = |figure: fn(&Process) -> u64| Change {
+            sides: sides.map(|side| Amount::from(processes(side).map(figure).max().unwrap_or(0) as f64)),
+            ..Change::default()
+        };
+        Self { sides, selection, peak: total(Process::peak), end: total(Process::rss_end), groups }
+    }
+
+    /// The line that grew most, or else the holder.
+    pub fn culprit(&self) -> Option<&Change> {
+        self.groups
+            .iter()
+            .take(2)
+            .find_map(|(_, changes)| changes.iter().find(|change| change.direction() == Direction::Grew))
+    }
+
+    pub fn verdict(&self) -> String {
+        let course = |change: &Change| {
+            let [before, after] = change.sides.map(|side| bytes(side.bytes));
+            let remark =
+                if change.direction() == Direction::Noise { "noise".into() } else { signed(change.difference()) };
+            format!("from {before} to {after} ({remark})")
+        };
+        let total = if self.sides[1].is_of_devices() { "GPU memory" } else { "RSS" };
+        let culprit = self.culprit().map_or("Nothing grew by more than noise.".into(), |it| {
+            format!("{} grew most, by {}.", it.name, bytes(it.difference()))
+        });
+        format!("Peak {total} went {}, and its last figure {}. {culprit}", course(&self.peak), course(&self.end))
+    }
+
+    /// Both captures' paths, each as wide as it is in the one that has more of it, and how each branch has changed.
+    pub fn tree(&self) -> (Tree, Vec<Change>) {
+        let (mut sapling, mut changes, mut leaves) =
+            (Sapling::new(), Vec::<Change>::new(), BTreeMap::<Vec<usize>, [Amount; 2]>::new());
+        for (side, analysis) in self.sides.into_iter().enumerate().rev() {
+            let key = |shown| {
+                if let Shown::Frame(frame) = shown { lasting_name(analysis, frame) } else { analysis.label(shown).name }
+            };
+            for (path, amount) in analysis.paths(&self.selection, true) {
+                leaves.entry(sapling.add(analysis, path.into_iter().map(|shown| (key(shown), shown)))).or_default()
+                    [side] += amount;
+            }
+        }
+        for (line, sides) in leaves {
+            sapling.weigh(&line, sides[0].bytes.max(sides[1].bytes).into());
+            changes.resize(changes.len().max(line[line.len() - 1] + 1), Change::default());
+            line.iter().for_each(|&branch| (0..2).for_each(|side| changes[branch].sides[side] += sides[side]));
+        }
+        (sapling.finish(), changes)
+    }
+}

@@ -1,0 +1,35 @@
+//! The segments and blocks on each GPU, from PyTorch's records of them in host memory.
+
+use super::Samples;
+use crate::recording::{Account, BlockState, DeviceAccount};
+use crate::target::reader::{Gentle, Paged};
+use crate::torch::{Allocator, Reading};
+use std::collections::BTreeMap;
+
+pub fn add(memory: Gentle, samples: &Samples, account: &mut Account) {
+    let mut devices = BTreeMap::new();
+    for allocator in Allocator::all(&memory, memory.modules).into_iter().filter(|it| !samples.inherited.contains(it)) {
+        let name = format!("PyTorch's allocator on cuda:{}", allocator.device);
+        let (segments, warning) = match allocator.read(|| Paged::new(memory)) {
+            Reading::Exact(segments) => (Some(segments), None),
+            Reading::Torn(segments) => {
+                (Some(segments), Some(format!("{name} was busy, so its blocks are not all from one instant.")))
+            }
+            Reading::NotUnderstood => {
+                (None, Some(format!("This build of {name} is not understood, so there are only the driver's figures.")))
+            }
+        };
+        account.warnings.extend(warning);
+        devices
+            .insert(allocator.device, DeviceAccount { index: allocator.device, segments, ..DeviceAccount::default() });
+    }
+    for (&index, seen) in &samples.devices {
+        let device = devices.entry(index).or_insert_with(|| DeviceAccount { index, ..DeviceAccount::default() });
+        let blocks = device.segments.iter_mut().flatten().flat_map(|segment| &mut segment.blocks);
+        blocks
+            .filter(|block| block.state != BlockState::Free)
+            .for_each(|block| block.stack = seen.tensors.get(&block.address).map(|(stack, _)| *stack));
+        device.other = seen.other;
+    }
+    account.devices = devices.into_values().collect();
+}

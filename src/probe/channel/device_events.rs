@@ -1,0 +1,92 @@
+//! The ring in which the probes note what happens to GPU memory.
+
+use super::Channel;
+use super::ring::Ring;
+use crate::probe::layout::channel::*;
+use crate::probe::layout::device;
+use crate::recording::{Action, DeviceIndex};
+use std::sync::atomic::Ordering::SeqCst;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Deed {
+    Torch(Action),
+    Take,
+    TakePooled,
+    TakePinned,
+    /// Memory that has a handle in place of an address, and lives until that is released and no mapping is left.
+    Create,
+    GiveBack,
+    Release,
+    Map,
+    Unmap,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct DeviceEvent {
+    pub deed: Deed,
+    pub address: u64,
+    pub size: u64,
+    /// For `Map`, the handle.
+    pub stream: u64,
+    /// Most driver calls do not tell.
+    pub device: Option<DeviceIndex>,
+    pub thread_pointer: u64,
+}
+
+impl Deed {
+    pub(super) fn numbered(number: u64) -> Option<Self> {
+        Some(match number {
+            device::TAKE => Self::Take,
+            device::TAKE_POOLED => Self::TakePooled,
+            device::TAKE_PINNED => Self::TakePinned,
+            device::CREATE => Self::Create,
+            device::GIVE_BACK => Self::GiveBack,
+            device::RELEASE => Self::Release,
+            device::MAP => Self::Map,
+            device::UNMAP => Self::Unmap,
+            _ => Self::Torch(Action::NAMED.get(number as usize)?.0),
+        })
+    }
+
+    /// Whether its stack is left to chance while the gap is not 0.
+    pub fn is_thinned(self) -> bool {
+        matches!(self, Self::Torch(Action::Alloc) | Self::TakePooled)
+    }
+}
+
+pub struct DeviceEvents<'a>(Ring<'a, 8>);
+
+impl<'a> DeviceEvents<'a> {
+    pub fn new(channel: &'a Channel) -> Self {
+        Self(Ring::new(channel, DEVICE_EVENT_COUNT, DEVICE_EVENTS, DEVICE_SLOTS))
+    }
+
+    pub fn begun(&self) -> u64 {
+        self.0.begun()
+    }
+
+    /// What is queued now, or how many were lost.
+    pub fn take(&mut self) -> Result<Vec<DeviceEvent>, u64> {
+        let event = |[_, deed, address, size, stream, index, thread_pointer, _]: [u64; 8]| {
+            let deed = Deed::numbered(deed).filter(|&deed| deed != Deed::Create || index != device::HOST)?;
+            let device = (index < device::HOST).then_some(index as DeviceIndex);
+            Some(DeviceEvent {
+                deed,
+                address: address.min(1 << 62),
+                size: size.min(1 << 56),
+                stream,
+                device,
+                thread_pointer,
+            })
+        };
+        Ok(self.0.take()?.into_iter().filter_map(event).collect())
+    }
+}
+
+impl Channel {
+    /// `gap` is the mean that `countdown` was drawn with, or 0 for every stack.
+    pub fn thin_device_stacks(&self, gap: u64, countdown: u64) {
+        self.words.u64(DEVICE_COUNTDOWN).store(countdown, SeqCst);
+        self.words.u64(DEVICE_GAP).store(gap, SeqCst);
+    }
+}

@@ -1,0 +1,167 @@
+// The probes for GPU memory, which `x86_64.s` places in its text.
+//
+// Each puts what happened in esi, the address in rdx, the size in rcx, a stream or handle in r8 and the device in r9,
+// and calls `device_event`. Those of PyTorch, which throws, are gone from the stack before their function runs.
+
+.macro OBSERVE name
+    OPEN_FRAME 0
+    SAVE
+    lea r10, [rip + \name\()_resume]
+.endm
+
+.macro GO_ON name
+    call device_event
+    RESTORE
+    leave
+    RESUME \name
+.endm
+
+// For driver calls that store a new block's address through their first argument, and take its size second.
+.set THIRD, 56
+.macro TAKE_BEGIN name, what
+    ENTRY \name
+    OPEN_FRAME rsi
+    push rdx
+    push rdx
+    call \name\()_resume
+    test eax, eax
+    jnz 8f
+    lea r10, [rip + \name\()_resume]
+    mov esi, \what
+    mov rdx, [rbp - FIRST]
+    mov rdx, [rdx]
+    mov rcx, [rbp - REQUESTED]
+    mov r9d, {DEVICE_UNKNOWN}
+.endm
+
+.macro TAKE_END name
+    call device_event
+    xor eax, eax
+8:  leave
+    ret
+    RESUME \name
+.endm
+
+.macro TAKE name, what
+    TAKE_BEGIN \name, \what
+    TAKE_END \name
+.endm
+
+.macro NOTE name, what
+    ENTRY \name
+    OBSERVE \name
+    mov r8, rcx
+    mov rcx, rsi
+    mov rdx, rdi
+    mov esi, \what
+    GO_ON \name
+.endm
+
+.macro DEVICE_PROBES
+    TAKE cu_alloc, {DEVICE_TAKE}
+    TAKE cu_managed, {DEVICE_TAKE}
+    TAKE cu_pooled, {DEVICE_TAKE_POOLED}
+    TAKE cu_pinned, {DEVICE_TAKE_PINNED}
+
+    TAKE_BEGIN cu_pitched, {DEVICE_TAKE}
+    mov rcx, [rcx]              // the width of a row, times their number
+    imul rcx, [rbp - FOURTH]
+    TAKE_END cu_pitched
+
+    TAKE_BEGIN cu_create, {DEVICE_CREATE}
+    mov rax, [rbp - THIRD]
+    mov r9d, {DEVICE_HOST}
+    cmp dword ptr [rax + 8], 1  // whether its location is a device
+    cmove r9d, [rax + 12]
+    TAKE_END cu_create
+
+    NOTE cu_free, {DEVICE_GIVE_BACK}
+    NOTE cu_release, {DEVICE_RELEASE}
+    NOTE cu_map, {DEVICE_MAP}
+    NOTE cu_unmap, {DEVICE_UNMAP}
+
+    ENTRY torch_trace
+    OBSERVE torch_trace
+    GO_ON torch_trace
+
+// Without the symbol of `record_trace`, these two stand in. A device comes as its type, 1 for CUDA, and then its index.
+    ENTRY torch_usage
+    cmp r8b, 1
+    jne torch_usage_resume
+    OBSERVE torch_usage
+    mov r9d, r8d
+    shr r9d, 8
+    xor r8d, r8d
+    mov rdx, rdi
+    mov rcx, rsi
+    xor esi, esi
+    test rcx, rcx
+    jns 1f
+    neg rcx
+    inc esi
+1:  GO_ON torch_usage
+
+    ENTRY torch_oom
+    cmp cl, 1
+    jne torch_oom_resume
+    OBSERVE torch_oom
+    mov r9d, ecx
+    shr r9d, 8
+    xor r8d, r8d
+    xor edx, edx
+    mov rcx, rdi
+    mov esi, {DEVICE_OOM}
+    GO_ON torch_oom
+
+// Every event is queued. The thread first waits for its stack to be taken, unless those are being thinned out.
+device_event:
+    call check_listening
+    jz 4f
+    mov rdi, [rip + channel]
+    mov esi, esi
+    test esi, esi
+    jz 1f
+    cmp esi, {DEVICE_TAKE_POOLED}
+    je 1f
+    cmp esi, {DEVICE_GIVE_BACK}
+    jae 3f
+    cmp esi, {DEVICE_FREE_COMPLETED}
+    je 3f
+    ja 2f
+    cmp qword ptr [rdi + {DEVICE_GAP}], 0
+    je 2f
+    jmp 3f
+1:  cmp qword ptr [rdi + {DEVICE_GAP}], 0
+    je 2f
+    sub [rdi + {DEVICE_COUNTDOWN}], rcx
+    jae 3f
+2:  lea rax, [rdi + {DEVICE_COUNTDOWN}]
+    mov [rbp - COUNTDOWN], rax
+    mov [rbp - REQUESTED], rcx
+    mov [rbp - FOURTH], rsi
+    mov r11, rdx
+    mov rcx, r10
+    call report
+    mov rcx, [rbp - REQUESTED]
+
+3:  mov eax, 1
+    lock xadd [rdi + {DEVICE_EVENT_COUNT}], rax
+    mov r11d, eax
+    and r11d, {DEVICE_SLOTS} - 1
+    shl r11d, 6
+    lea r11, [rdi + r11 + {DEVICE_EVENTS}]
+    movzx r9d, r9b
+    mov r10, fs:[0]
+.set field, 8
+.irp register, rsi, rdx, rcx, r8, r9, r10
+    mov [r11 + field], \register
+.set field, field + 8
+.endr
+    inc rax
+    mov [r11], rax
+    cmp esi, {DEVICE_OOM}
+    jne 4f
+    add rdi, {SHORTAGE_PULSE}
+    jmp await_release
+4:  ret
+.endm

@@ -1,0 +1,138 @@
+//! The differences between two captures, in each format.
+
+use super::markdown::{code, escaped, table};
+use super::screen::{BOLD, FAINT, PLAIN, Screen};
+use super::svg::{self, Picture};
+use super::{Options, json};
+use crate::analysis::units::signed;
+use crate::analysis::{Change, Comparison, Direction};
+use serde_json::{Value, json};
+
+const ROWS_SHOWN: usize = 8;
+const MOST_ENTRIES: usize = 200;
+const LOOKS: [(Direction, &str, &str); 3] = [
+    (Direction::Grew, "#f6a06b", "grew"),
+    (Direction::Shrank, "#8ccbf0", "shrank"),
+    (Direction::Noise, "#e6e6e6", "noise"),
+];
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    #[default]
+    Text,
+    Json,
+    /// For a pull request, or $GITHUB_STEP_SUMMARY
+    Markdown,
+    /// A differential flame graph
+    Svg,
+}
+
+pub fn render(comparison: &Comparison, format: Format, options: &Options) -> String {
+    match format {
+        Format::Text => text(comparison, options),
+        Format::Json => data(comparison),
+        Format::Markdown => markdown(comparison),
+        Format::Svg => picture(comparison),
+    }
+}
+
+fn warnings(comparison: &Comparison) -> Vec<String> {
+    let sides = ["Before", "After"].into_iter().zip(comparison.sides);
+    sides.flat_map(|(name, side)| side.warnings.iter().map(move |warning| format!("{name}: {warning}"))).collect()
+}
+
+/// Each group's heading, its largest real changes, and a word on the rest.
+fn sections<'a>(comparison: &'a Comparison) -> impl Iterator<Item = (String, Vec<&'a Change>, String)> {
+    comparison.groups.iter().filter(|(_, changes)| !changes.is_empty()).map(|(key, changes)| {
+        let (noise, mut real): (Vec<_>, Vec<_>) =
+            changes.iter().partition(|change| change.direction() == Direction::Noise);
+        let smaller = real.split_off(real.len().min(ROWS_SHOWN)).len();
+        let view = if *key == "line" {
+            format!(". {}", comparison.sides[1].title(&comparison.selection))
+        } else {
+            String::new()
+        };
+        (
+            format!("By {key}{view}"),
+            real,
+            format!("Smaller changes: {smaller}. Unchanged but for noise: {}.", noise.len()),
+        )
+    })
+}
+
+fn text(comparison: &Comparison, options: &Options) -> String {
+    let mut screen = Screen::new(options);
+    screen.say("", &comparison.verdict(), BOLD);
+    for (heading, changes, rest) in sections(comparison) {
+        screen.skip_line();
+        screen.say("", &heading, BOLD);
+        for change @ Change { name, source, sides: [before, after] } in changes {
+            screen.say(
+                &format!("{:>11}  ", signed(change.difference())),
+                &format!("{name}  (from {before} to {after})"),
+                PLAIN,
+            );
+            source.iter().for_each(|source| screen.say("             | ", source, FAINT));
+        }
+        screen.say("             ", &rest, FAINT);
+    }
+    warnings(comparison).iter().for_each(|warning| screen.say("Warning: ", warning, PLAIN));
+    screen.text
+}
+
+fn markdown(comparison: &Comparison) -> String {
+    let mut blocks = vec![format!("**{}**", escaped(&comparison.verdict()))];
+    for (heading, changes, rest) in sections(comparison) {
+        let row = |change: &Change| {
+            let what = [Some(&change.name), change.source.as_ref()]
+                .into_iter()
+                .flatten()
+                .map(|text| code(text))
+                .collect::<Vec<_>>();
+            [signed(change.difference()), change.sides[0].to_string(), change.sides[1].to_string(), what.join("<br>")]
+        };
+        blocks.push(format!("#### {heading}"));
+        blocks.extend(
+            table(["Change", "Before", "After", "What"], changes.into_iter().map(row)).into_iter().chain([rest]),
+        );
+    }
+    blocks.extend(warnings(comparison).iter().map(|warning| format!("> {}", escaped(warning))));
+    blocks.join("\n\n") + "\n"
+}
+
+fn data(comparison: &Comparison) -> String {
+    let entry = |change: &Change| {
+        json!({
+            "name": (!change.name.is_empty()).then_some(&change.name), "source": change.source,
+            "before": change.sides[0].bytes as u64, "after": change.sides[1].bytes as u64,
+            "change": change.difference() as i64, "verdict": LOOKS[change.direction() as usize].2,
+        })
+    };
+    let groups = comparison
+        .groups
+        .iter()
+        .map(|(key, changes)| (*key, changes.iter().take(MOST_ENTRIES).map(entry).collect::<Value>()));
+    json::text(json!({
+        "schema": 1, "verdict": comparison.verdict(), "peak": entry(&comparison.peak), "end": entry(&comparison.end),
+        "by": groups.collect::<Value>(), "warnings": warnings(comparison),
+    }))
+}
+
+fn picture(comparison: &Comparison) -> String {
+    let (tree, changes) = comparison.tree();
+    let look = |change: &Change| {
+        (
+            LOOKS[change.direction() as usize].1,
+            format!("{}, from {} to {}", signed(change.difference()), change.sides[0], change.sides[1]),
+        )
+    };
+    let how = "A box's width is its memory in whichever capture has more, so what has vanished is drawn too. Its colour says how it \
+        has changed, and the boxes below it are its parts.";
+    svg::draw(&Picture {
+        heading: format!("What has changed. {}", comparison.sides[1].title(&comparison.selection)),
+        paragraphs: vec![comparison.verdict(), how.into()],
+        legend: LOOKS.iter().map(|&(_, fill, meaning)| (fill, meaning)).collect(),
+        looks: changes.iter().map(look).collect(),
+        tree,
+    })
+}

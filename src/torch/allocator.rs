@@ -1,0 +1,326 @@
+//! PyTorch's caching allocator for CUDA. Its types are private, so each is found by what must hold in it,
+//! and the result is checked against the allocator's own counters.
+
+use super::class_name;
+use super::containers::{MOST_ENTRIES, SET_SIZE, set_at, table};
+use crate::recording::{BlockState, DeviceBlock, DeviceIndex, Segment};
+use crate::target::Memory;
+use crate::target::elf::Symbol;
+use crate::target::memory::{word, words};
+use crate::target::modules::{Module, Modules};
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::sync::Arc;
+
+const ROOT: &str = "_ZN3c104cuda20CUDACachingAllocator9allocatorE";
+const TRACE: &str = "_ZN3c104cuda20CUDACachingAllocator6Native22DeviceCachingAllocator12record_traceE";
+/// The start of its parameters: action, address, size, stream and device.
+const TRACE_PARAMETERS: &str = "6ActionEmmP11CUstream_sta";
+const ROOT_SIZE: usize = 16 << 10;
+const LARGEST_OBJECT: u64 = 6 << 10;
+const MOST_DEVICES: u64 = 64;
+const SMALLEST_BLOCK: u64 = 512;
+/// A `Stat` is what there is now, the peak, and what was ever added and taken. There are three for each figure.
+const FIGURE: u64 = 3 * 32;
+const ALLOCATED: u64 = 4 * FIGURE;
+const RESERVED: u64 = 5 * FIGURE;
+const ATTEMPTS: usize = 8;
+
+pub fn has_allocator(module: &Module) -> bool {
+    module.export(ROOT).is_some()
+}
+
+pub fn allocator_module(modules: &Modules) -> Option<&Arc<Module>> {
+    modules.iter().find(|module| has_allocator(module))
+}
+
+pub fn trace_function(module: &Module) -> Option<Symbol> {
+    // A name with a dot is a part of it, or a copy with other parameters.
+    module.symbol_like(|name| name.starts_with(TRACE) && name.contains(TRACE_PARAMETERS) && !name.contains('.'))
+}
+
+/// One device's allocator, which has been used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Allocator {
+    pub device: DeviceIndex,
+    address: u64,
+    counters: u64,
+}
+
+pub enum Reading {
+    Exact(Vec<Segment>),
+    /// It kept changing, so some blocks may be missing.
+    Torn(Vec<Segment>),
+    NotUnderstood,
+}
+
+/// Stops before the next object, where glibc's header tells the size.
+fn read_object(memory: &impl Memory, address: u64) -> Vec<u8> {
+    let size =
+        Some(memory.peek(address.wrapping_sub(8), 0) & !15).filter(|size| (SET_SIZE..LARGEST_OBJECT).contains(size));
+    memory.read_up_to(address, size.map_or(LARGEST_OBJECT, |size| size - 8) as usize)
+}
+
+impl Allocator {
+    pub fn all(memory: &impl Memory, modules: &Modules) -> Vec<Self> {
+        let Some(symbol) = allocator_module(modules).and_then(|module| module.export(ROOT)) else { return Vec::new() };
+        let root = memory.peek(symbol.address, 0);
+        let is_native =
+            class_name(memory, memory.peek(root, 0)).is_some_and(|name| name.contains("NativeCachingAllocator"));
+        if is_native { Self::below(memory, root) } else { Vec::new() }
+    }
+
+    /// The root has a vector of them.
+    fn below(memory: &impl Memory, root: u64) -> Vec<Self> {
+        let fields: Vec<u64> = words(&memory.read_up_to(root, ROOT_SIZE)).collect();
+        let is_vector = |it: &&[u64]| it[0] > 0 && it[0] < it[1] && it[1] <= it[2] && it[2] - it[0] <= 8 * MOST_DEVICES;
+        let used = |vector: &[u64]| {
+            let pointers = memory.read_up_to(vector[0], (vector[1] - vector[0]) as usize);
+            words(&pointers)
+                .zip(0..)
+                .filter_map(|(address, device)| Self::at(memory, address, device))
+                .collect::<Vec<_>>()
+        };
+        fields.windows(3).filter(is_vector).map(used).find(|all| !all.is_empty()).unwrap_or_default()
+    }
+
+    fn at(memory: &impl Memory, address: u64, device: DeviceIndex) -> Option<Self> {
+        let bytes = read_object(memory, address);
+        let is_figure = |at: u64| {
+            let [all, small, large] =
+                [0, 32, 64].map(|pool| [0, 8, 16, 24].map(|field| word(&bytes, at + pool + field)));
+            (1..1 << 60).contains(&all[1])
+                && all[0] <= all[1]
+                && small[1].max(large[1]) <= all[1]
+                && all[1] <= small[1].saturating_add(large[1])
+        };
+        let is_in_blocks = |at: u64| is_figure(at) && word(&bytes, at + 8).is_multiple_of(SMALLEST_BLOCK);
+        let holds_counters = |&at: &u64| {
+            is_figure(at) && is_figure(at + 2 * FIGURE) && is_in_blocks(at + ALLOCATED) && is_in_blocks(at + RESERVED)
+        };
+        (0..256).step_by(8).find(holds_counters).map(|at| Self { device, address, counters: address + at })
+    }
+
+    /// As `memory_allocated` and `memory_reserved` give them.
+    pub fn totals(&self, memory: &impl Memory) -> Option<(u64, u64)> {
+        let bytes = memory.read_array::<{ FIGURE as usize + 8 }>(self.counters + ALLOCATED).ok()?;
+        Some((word(&bytes, 0), word(&bytes, FIGURE)))
+    }
+
+    /// Whether another process has it at the same place, and in use.
+    pub fn is_also_in(&self, other: &impl Memory) -> bool {
+        Self::at(other, self.address, self.device) == Some(*self)
+    }
+
+    /// `fresh` gives a view of the memory that has nothing cached.
+    pub fn read<M: Memory>(&self, fresh: impl Fn() -> M) -> Reading {
+        let attempt = |_| {
+            let memory = fresh();
+            let (totals, segments) =
+                (self.totals(&memory).unwrap_or_default(), Crawl::of(&memory, self).into_segments());
+            let blocks = || segments.iter().flat_map(|segment| &segment.blocks);
+            let allocated: u64 =
+                blocks().filter(|block| block.state == BlockState::Allocated).map(|block| block.size).sum();
+            (
+                blocks().map(|block| block.size).sum::<u64>().abs_diff(totals.1),
+                allocated.abs_diff(totals.0),
+                totals.1,
+                segments,
+            )
+        };
+        let mut best = attempt(0);
+        for number in 1..ATTEMPTS {
+            if (best.0, best.1) != (0, 0) {
+                best = std::cmp::min_by_key(best, attempt(number), |it| (it.0, it.1));
+            }
+        }
+        match best {
+            (0, 0, _, segments) => Reading::Exact(segments),
+            (missing, _, reserved, segments) if missing <= reserved / 4 => Reading::Torn(segments),
+            _ => Reading::NotUnderstood,
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Block {
+    stream: u64,
+    size: u64,
+    requested: u64,
+    pool: u64,
+    start: u64,
+    is_allocated: bool,
+    is_mapped: bool,
+    neighbours: [u64; 2],
+}
+
+impl Block {
+    /// The fields from its size on have stayed together, while those before it have changed.
+    fn read(
+        memory: &impl Memory,
+        address: u64,
+        device: DeviceIndex,
+        is_pool: &mut impl FnMut(u64) -> bool,
+    ) -> Option<Self> {
+        let bytes = memory.read_up_to(address, 176);
+        let with_size_at = |at: u64| {
+            let [size, requested, pool, start, flags, previous, next] =
+                std::array::from_fn(|index| word(&bytes, at + 8 * index as u64));
+            let is_sound = (1..1 << 44).contains(&size)
+                && (1..1 << 57).contains(&start)
+                && (size | start).is_multiple_of(SMALLEST_BLOCK);
+            (is_sound && flags & 0xfefe == 0 && is_pool(pool)).then(|| Self {
+                stream: word(&bytes, 8),
+                size,
+                requested: requested.min(size),
+                pool,
+                start,
+                is_allocated: flags & 1 != 0,
+                is_mapped: flags & 0x100 != 0,
+                neighbours: [previous, next],
+            })
+        };
+        (32..=112).step_by(8).filter(|_| bytes.first() == Some(&device)).find_map(with_size_at)
+    }
+}
+
+#[derive(Default)]
+struct Crawl {
+    blocks: FxHashMap<u64, Block>,
+    /// Those in a pool's lists.
+    free: FxHashSet<u64>,
+    /// Whether each is for small blocks, and the private pool that it is part of.
+    pools: FxHashMap<u64, Option<(bool, u64)>>,
+    pending: Vec<u64>,
+}
+
+impl Crawl {
+    fn of(memory: &impl Memory, allocator: &Allocator) -> Self {
+        let (mut crawl, bytes) = (Self::default(), read_object(memory, allocator.address));
+        crawl.add_pools(memory, allocator.address, bytes.len());
+        for header in (0..bytes.len()).step_by(8).map(|at| &bytes[at..]) {
+            // The blocks in use, and the private pools by their two-word names.
+            crawl.pending.extend(table(memory, header, 1).into_iter().flatten().flatten());
+            for entry in table(memory, header, 3)
+                .into_iter()
+                .flatten()
+                .filter(|entry| entry[0].max(entry[1]) < 1 << 32)
+                .take(4096)
+            {
+                crawl.add_pools(memory, entry[2], 512);
+            }
+        }
+        let mut seen = FxHashSet::default();
+        while let Some(address) = crawl.pending.pop().filter(|_| seen.len() < MOST_ENTRIES) {
+            let is_new = address != 0 && seen.insert(address);
+            if let Some(block) = is_new
+                .then(|| Block::read(memory, address, allocator.device, &mut |pool| crawl.add_pool(memory, pool)))
+                .flatten()
+            {
+                crawl.pending.extend(block.neighbours);
+                crawl.blocks.insert(address, block);
+            }
+        }
+        crawl
+    }
+
+    fn add_pools(&mut self, memory: &impl Memory, object: u64, size: usize) {
+        (0..size as u64).step_by(8).for_each(|offset| _ = self.add_pool(memory, object.wrapping_add(offset)));
+    }
+
+    /// A pool starts with its sets of free blocks, two at least.
+    fn add_pool(&mut self, memory: &impl Memory, address: u64) -> bool {
+        let read = || {
+            let sets: Vec<_> =
+                (0..4).map_while(|index| set_at(memory, address.checked_add(index * SET_SIZE)?)).collect();
+            let after = Some(sets.len() as u64 * SET_SIZE).filter(|_| sets.len() >= 2)?;
+            sets.into_iter().flatten().for_each(|block| self.pending.extend(self.free.insert(block).then_some(block)));
+            Some((memory.peek(address, after) & 0xff == 1, memory.peek(address, after + 8)))
+        };
+        self.pools.entry(address).or_insert_with(read).is_some()
+    }
+
+    fn into_segments(self) -> Vec<Segment> {
+        let mut blocks: Vec<(u64, Block)> = self.blocks.into_iter().collect();
+        blocks.sort_unstable_by_key(|(_, block)| block.start);
+        // Only an expandable segment has parts that are not mapped, and all of its parts are linked.
+        let chains = blocks.chunk_by(|(address, before), (_, block)| {
+            block.neighbours[0] == *address && before.start + before.size == block.start
+        });
+        let (mut segments, mut owners, mut end) = (Vec::new(), vec![0], 0);
+        for chain in chains {
+            let is_expandable = chain.iter().any(|(_, block)| !block.is_mapped);
+            for mapped in chain.split(|(_, block)| !block.is_mapped) {
+                let Some((_, first)) = mapped.first().filter(|(_, first)| first.start >= end) else { continue };
+                let (is_small, owner) = self.pools[&first.pool].unwrap_or_default();
+                owners.extend((!owners.contains(&owner)).then_some(owner));
+                let describe = |(address, block): &(u64, Block)| DeviceBlock {
+                    address: block.start,
+                    size: block.size,
+                    requested: block.requested,
+                    state: match (block.is_allocated, self.free.contains(address)) {
+                        (true, _) => BlockState::Allocated,
+                        (_, true) => BlockState::Free,
+                        _ => BlockState::Pending,
+                    },
+                    stack: None,
+                    tensor: None,
+                };
+                let pool = owners.iter().position(|&known| known == owner).unwrap_or(0) as u32;
+                segments.push(Segment {
+                    stream: first.stream,
+                    pool,
+                    is_small,
+                    is_expandable,
+                    blocks: mapped.iter().map(describe).collect(),
+                });
+                end = first.start + mapped.iter().map(|(_, block)| block.size).sum::<u64>();
+            }
+        }
+        segments
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::target::memory::Snapshot;
+    use crate::testing::damage;
+    use proptest::prelude::*;
+
+    const ALLOCATOR: Allocator = Allocator { device: 0, address: 0x1000, counters: 0x1000 };
+
+    /// A pool with one free block of 1024 bytes, which follows one of 512 that is in use.
+    fn heap() -> Vec<u8> {
+        let (pool, node, used, free) = (0x1300, 0x1400, 0x1500, 0x1600);
+        let mut bytes = vec![0; 0x700];
+        for (at, fields) in [
+            (0x1000 + ALLOCATED, &[512][..]),
+            (0x1000 + RESERVED, &[1536]),
+            (pool, &[0, 0, node, node, node, 1, 0, 0, 0, pool + 56, pool + 56, 0, 1]),
+            (node, &[1, pool + 8, 0, 0, free]),
+            (used + 48, &[512, 500, pool, 0x7000_0000, 0x101, 0, free]),
+            (free + 48, &[1024, 0, pool, 0x7000_0200, 0x100, used, 0]),
+        ] {
+            bytes.splice(
+                (at - 0x1000) as usize..(at - 0x1000) as usize + 8 * fields.len(),
+                fields.iter().flat_map(|field| field.to_le_bytes()),
+            );
+        }
+        bytes
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn damage_never_gives_overlapping_blocks(bytes in damage(heap(), 0x300..0x700)) {
+            let read = |bytes: Vec<u8>| ALLOCATOR.read(|| Snapshot { start: 0x1000, bytes: bytes.clone() });
+            prop_assert!(matches!(read(heap()), Reading::Exact(segments) if segments[0].blocks.len() == 2 && segments[0].is_small));
+            let memory = Snapshot { start: 0x1000, bytes: bytes.clone() };
+            prop_assert!(Allocator::below(&memory, 0x1300).len() as u64 <= MOST_DEVICES);
+            if let Reading::Exact(segments) | Reading::Torn(segments) = read(bytes) {
+                prop_assert!(segments.iter().flat_map(|it| &it.blocks).is_sorted_by(|a, b| a.address + a.size <= b.address));
+            }
+        }
+    }
+}
