@@ -43,6 +43,9 @@ def leak():
         kept.append(torch.empty(1 << 19, device="cuda"))
         time.sleep(0.02)
 
+def take_from_the_driver():
+    return ctypes.CDLL("libcuda.so.1").cuMemAlloc_v2(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(64 << 20))
+
 def exhaust():
     hoard = []
     try:
@@ -112,9 +115,7 @@ class Checker:
     def check_driver_calls(self) -> None:
         with self.recording() as summary:
             self.ask("torch.cuda.empty_cache(), kept.append(torch.ones(8 << 20).pin_memory())")
-            self.ask(
-                "ctypes.CDLL('libcuda.so.1').cuMemAlloc_v2(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(64 << 20))"
-            )
+            self.ask("take_from_the_driver()")
         process = summary["processes"][0]
         self.judge("another library's bytes", process["cuda"][0]["account"].get("other_libraries"), 64 * MIB)
         self.judge("pinned bytes", process["account"].get("pinned_host"), 32 * MIB)

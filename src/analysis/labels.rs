@@ -90,8 +90,8 @@ const THREAD_STARTS: [&str; 12] = [
     "std::rt::lang_start",
 ];
 const TORCH_LIBRARIES: [&str; 2] = ["libtorch", "libc10"];
-/// Of PyTorch's own native frames, only operators, the steps of a backward pass and these tell a reader anything.
-const TORCH_ALLOCATORS: [&str; 2] = ["c10::alloc_cpu", "CachingAllocator::malloc"];
+/// Of PyTorch's own native frames, only operators, the steps of a backward pass and this one tell a reader anything.
+const TORCH_ALLOCATOR: &str = "c10::alloc_cpu";
 /// Python frames that only pass a call on, by the end of their path and of their name.
 const CALL_WRAPPERS: [(&str, &str); 7] = [
     ("torch/nn/modules/module.py", "_call_impl"),
@@ -171,7 +171,7 @@ impl Context<'_> {
             _ if operator.is_some() => None,
             _ if THREAD_STARTS.contains(&name.as_str()) || (is_libc && name.contains("+0x")) => Some(Plumbing::Calling),
             _ if is_python => Some(Plumbing::Interpreter),
-            _ if is_torch && !TORCH_ALLOCATORS.iter().any(|end| name.ends_with(end)) => Some(Plumbing::Dispatcher),
+            _ if is_torch && !name.ends_with(TORCH_ALLOCATOR) => Some(Plumbing::Dispatcher),
             _ => None,
         };
         let is_standard = STANDARD_NAMESPACES.iter().any(|prefix| name.starts_with(prefix))

@@ -103,22 +103,20 @@ impl<'a> DeviceLedger<'a> {
     pub fn replay(&mut self, event: DeviceEvent, now_ms: u64, host: &mut Books) {
         let DeviceEvent { deed, address, size, stream, device, thread_pointer } = event;
         let witness = self.witnesses.remove(&thread_pointer).filter(|witness| witness.size == size);
+        let stack = witness.as_ref().map(|it| it.stack);
+        let entry = |action, address| TraceEntry { time_ms: now_ms, action, address, size, stream, stack };
         self.last_id += 1;
         // The driver keeps each thread's current device to itself, so the one that it has named last must do.
         let guess = || self.last_device.get(&thread_pointer).or(self.devices.keys().next()).copied().unwrap_or(0);
         let index = device.filter(|_| matches!(deed, Deed::Torch(_) | Deed::Create)).unwrap_or_else(guess);
         match deed {
+            Deed::Torch(Action::Snapshot) => {
+                let owner = self.allocators().into_iter().find(|allocator| allocator.address == address);
+                owner.into_iter().for_each(|it| self.add_to_trace(it.device, entry(Action::Snapshot, 0), None));
+            }
             Deed::Torch(action) => {
                 self.last_device.insert(thread_pointer, index);
-                let entry = TraceEntry {
-                    time_ms: now_ms,
-                    action,
-                    address,
-                    size,
-                    stream,
-                    stack: witness.as_ref().map(|it| it.stack),
-                };
-                self.add_to_trace(index, entry, witness);
+                self.add_to_trace(index, entry(action, address), witness);
             }
             Deed::TakePinned => {
                 witness.iter().for_each(|witness| host.allocate(self.last_id, block(address, witness)));
@@ -159,6 +157,10 @@ impl<'a> DeviceLedger<'a> {
                 }
             }
         }
+    }
+
+    fn allocators(&self) -> Vec<Allocator> {
+        Allocator::all(&self.stage.target.process, &self.stage.scene().modules)
     }
 
     fn drop_reference(&mut self, id: Option<u64>) {
@@ -219,12 +221,11 @@ impl<'a> DeviceLedger<'a> {
     /// Ends the tick from `before` to `now`. Its totals are the allocator's own, if those are still of that time.
     pub fn close_interval(&mut self, before: u64, now: u64, is_current: bool) -> Vec<Update> {
         let (process, mut updates) = (&self.stage.target.process, Vec::new());
+        let is_wanted = self.devices.values().any(|device| device.allocator.is_none() && device.events > 0);
+        let allocators = if is_wanted { self.allocators() } else { Vec::new() };
         for (&index, device) in &mut self.devices {
             let is_new = device.allocator.is_none();
-            if is_new && device.events > 0 {
-                device.allocator =
-                    Allocator::all(process, &self.stage.scene().modules).into_iter().find(|it| it.device == index);
-            }
+            device.allocator = device.allocator.or(allocators.iter().copied().find(|it| it.device == index));
             let totals = device
                 .allocator
                 .filter(|_| (is_current || is_new) && self.stage.is_intact())
@@ -272,7 +273,11 @@ impl<'a> DeviceLedger<'a> {
         let seen = |device: &Device| {
             let tensor =
                 |(&address, &id)| device.books.block(id).map(|block| (address, (block.stack, block.resident() as u64)));
-            DeviceSamples { tensors: device.tensors.iter().filter_map(tensor).collect(), other: device.other }
+            DeviceSamples {
+                tensors: device.tensors.iter().filter_map(tensor).collect(),
+                other: device.other,
+                has_trace: device.events > 0,
+            }
         };
         let pinned: Vec<Range<u64>> =
             self.pinned.iter().map(|(&address, &(_, size))| address..address + size).collect();

@@ -1,10 +1,16 @@
 //! The segments and blocks on each GPU, from PyTorch's records of them in host memory.
 
 use super::Samples;
-use crate::recording::{Account, BlockState, DeviceAccount};
+use crate::recording::{Account, BlockState, DeviceAccount, DeviceIndex};
 use crate::target::reader::{Gentle, Paged};
 use crate::torch::{Allocator, Reading};
 use std::collections::BTreeMap;
+
+fn not_understood(index: DeviceIndex) -> String {
+    format!(
+        "This build of PyTorch's allocator is not understood, so the account of cuda:{index} has only the driver's figures."
+    )
+}
 
 pub fn add(memory: Gentle, samples: &Samples, account: &mut Account) {
     let mut devices = BTreeMap::new();
@@ -15,15 +21,14 @@ pub fn add(memory: Gentle, samples: &Samples, account: &mut Account) {
             Reading::Torn(segments) => {
                 (Some(segments), Some(format!("{name} was busy, so its blocks are not all from one instant.")))
             }
-            Reading::NotUnderstood => {
-                (None, Some(format!("This build of {name} is not understood, so there are only the driver's figures.")))
-            }
+            Reading::NotUnderstood => (None, Some(not_understood(allocator.device))),
         };
         account.warnings.extend(warning);
         devices
             .insert(allocator.device, DeviceAccount { index: allocator.device, segments, ..DeviceAccount::default() });
     }
     for (&index, seen) in &samples.devices {
+        account.warnings.extend((seen.has_trace && !devices.contains_key(&index)).then(|| not_understood(index)));
         let device = devices.entry(index).or_insert_with(|| DeviceAccount { index, ..DeviceAccount::default() });
         let blocks = device.segments.iter_mut().flatten().flat_map(|segment| &mut segment.blocks);
         blocks

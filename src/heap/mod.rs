@@ -46,6 +46,8 @@ pub struct DeviceSamples {
     pub tensors: FxHashMap<u64, (StackId, u64)>,
     /// What other libraries have taken from the driver.
     pub other: u64,
+    /// PyTorch's allocator has been at work there.
+    pub has_trace: bool,
 }
 
 /// `room` is how much memory reading the objects may take, if they are to be read. It fails only if not even the mappings can be read.

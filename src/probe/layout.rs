@@ -112,6 +112,7 @@ pub mod channel {
 /// What happened on a device. The numbers below these are PyTorch's own.
 pub mod device {
     pub const FREE_COMPLETED: u64 = 2;
+    pub const SNAPSHOT: u64 = 7;
     pub const OOM: u64 = 8;
     /// Driver calls that give memory,
     pub const TAKE: u64 = 64;

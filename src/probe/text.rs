@@ -15,6 +15,7 @@ std::arch::global_asm!(
     DEVICE_SLOTS = const channel::DEVICE_SLOTS,
     SHORTAGE_PULSE = const channel::SHORTAGE_PULSE,
     DEVICE_FREE_COMPLETED = const device::FREE_COMPLETED,
+    DEVICE_SNAPSHOT = const device::SNAPSHOT,
     DEVICE_OOM = const device::OOM,
     DEVICE_TAKE = const device::TAKE,
     DEVICE_TAKE_POOLED = const device::TAKE_POOLED,

@@ -82,6 +82,8 @@
 
     ENTRY torch_trace
     OBSERVE torch_trace
+    cmp esi, {DEVICE_SNAPSHOT}  // always said to be on device 0, so tell whose allocator it is
+    cmove rdx, rdi
     GO_ON torch_trace
 
 // Without the symbol of `record_trace`, these two stand in. A device comes as its type, 1 for CUDA, and then its index.

@@ -15,7 +15,7 @@ const ROOT: &str = "_ZN3c104cuda20CUDACachingAllocator9allocatorE";
 const TRACE: &str = "_ZN3c104cuda20CUDACachingAllocator6Native22DeviceCachingAllocator12record_traceE";
 /// The start of its parameters: action, address, size, stream and device.
 const TRACE_PARAMETERS: &str = "6ActionEmmP11CUstream_sta";
-const ROOT_SIZE: usize = 16 << 10;
+const ROOT_SIZE: usize = 64 << 10;
 const LARGEST_OBJECT: u64 = 6 << 10;
 const MOST_DEVICES: u64 = 64;
 const SMALLEST_BLOCK: u64 = 512;
@@ -42,7 +42,7 @@ pub fn trace_function(module: &Module) -> Option<Symbol> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Allocator {
     pub device: DeviceIndex,
-    address: u64,
+    pub address: u64,
     counters: u64,
 }
 
@@ -97,7 +97,12 @@ impl Allocator {
         let holds_counters = |&at: &u64| {
             is_figure(at) && is_figure(at + 2 * FIGURE) && is_in_blocks(at + ALLOCATED) && is_in_blocks(at + RESERVED)
         };
-        (0..256).step_by(8).find(holds_counters).map(|at| Self { device, address, counters: address + at })
+        let first = (0..256).step_by(8).find(holds_counters)?;
+        // While nothing has been freed, they also look right from one word too early.
+        let is_balanced = |at: &u64| word(&bytes, *at) == word(&bytes, at + 16).wrapping_sub(word(&bytes, at + 24));
+        let balance = |at: &u64| (*at..at + RESERVED + FIGURE).step_by(32).filter(is_balanced).count();
+        let counters = [first, first + 8].into_iter().filter(holds_counters).max_by_key(balance)?;
+        Some(Self { device, address, counters: address + counters })
     }
 
     /// As `memory_allocated` and `memory_reserved` give them.

@@ -84,12 +84,12 @@ def assert_page_labels(page):
     return boxes
 
 
-def labels(page):
+def labels(page, fewest="9"):
     for width in (1366, 1024):
         page.set_viewport_size({"width": width, "height": 768})
         for view in ("live", "peak", "allocated"):
             choose(page, "view", view)
-            assert len(assert_page_labels(page)) > 8
+            assert len(assert_page_labels(page)) >= int(fewest)
     for switch in ("every", "inverted"):
         page.check(f"[name={switch}]")
         assert_page_labels(page)

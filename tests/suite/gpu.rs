@@ -53,7 +53,11 @@ fn check_against_snapshots(python: &Path, settings: &str, segment_events: [&str;
     let simulator = Simulator::new();
     let mut program = simulator.torch(python, settings);
     program.order("start(); shuffle(1, 200); torch.cuda.memory._record_memory_history(context=None, stacks='python')");
-    let capture = simulator.record(&mut program, &[], "shuffle(2, 600); truth = torch.cuda.memory._snapshot()");
+    let capture = simulator.record(
+        &mut program,
+        &[],
+        "shuffle(2, 300); torch.cuda.memory._snapshot(); shuffle(3, 300); truth = torch.cuda.memory._snapshot()",
+    );
     let seen = simulator.compare(&mut program, &capture, "True");
     assert!(
         ["free_completed", "snapshot", "active_pending_free"]
@@ -148,7 +152,7 @@ fn a_leak_on_a_chosen_card_has_its_line_and_holder_in_every_format() {
     capture.assert_everything_is_explained();
     assert!(capture.findings("reserved").is_empty() && capture.live().total() < 20.0 * MIB);
     for format in ["text", "svg", "json", "folded", "lines", "markdown", "speedscope", "inferno", "trace"] {
-        assert!(capture.report(&["--memory", "cuda:0", "--format", format]).contains("on_gpu.py"), "{format}");
+        assert!(capture.report(&["--memory", "cuda:0", "--format", format]).contains("gpu.py"), "{format}");
     }
     assert!(
         capture
@@ -163,7 +167,7 @@ fn a_leak_on_a_chosen_card_has_its_line_and_holder_in_every_format() {
         memattach().arg("check").arg(&capture.path).args(["--max-cuda-peak", most]).output().unwrap().status.code()
     };
     assert_eq!([check("310M"), check("290M")], [Some(0), Some(3)]);
-    crate::page::browse("labels", &capture.path.join("report-cuda.html"), &[]);
+    crate::page::browse("labels", &capture.path.join("report-cuda.html"), &["5"]);
 
     // The allocator's state is in host memory, so a core has it too.
     let core = simulator.file("core");

@@ -125,7 +125,7 @@ impl Graph<'_> {
         let size = match found.shape {
             _ if is_running_frame => layout.header() + 32,
             Shape::Code => found.basic_size,
-            Shape::Generator => block.end - object,
+            Shape::Generator | Shape::Frame => block.end - object,
             _ => found.size_of(layout, &head),
         };
         let (shape, end) = (found.shape, object.saturating_add(size).min(block.end));

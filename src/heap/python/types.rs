@@ -156,7 +156,8 @@ impl Type {
                 return if state & 8 != 0 { data + (length + 1) * (state & 7) } else { self.basic_size };
             }
             Shape::Int if layout.minor >= 12 => (length >> 3) * self.item_size,
-            Shape::Generator if self.item_size > 0 => UNTOLD,
+            // These have items, but no count of them.
+            Shape::Generator | Shape::Frame if self.item_size > 0 && layout.minor >= 11 => UNTOLD,
             _ if self.has_inline_values() => 8 + 8 * (word(object, self.basic_size) & 0xff),
             _ => length * self.item_size,
         };
@@ -182,7 +183,11 @@ impl Type {
 pub fn reference_count(layout: &Layout, object: &[u8]) -> Option<u64> {
     const IMMORTAL: u64 = 1 << 31;
     if layout.free_threaded {
-        return Some(IMMORTAL);
+        // Its own thread's count follows a lock, and the others' is small or marked as deferred. Neither is a pointer.
+        let (own, shared) = (word(object, 8), (word(object, 16) as i64).unsigned_abs());
+        let is_counted =
+            (own >> 16) as u8 <= 3 && !(1 << 24..1 << 59).contains(&shared) && (own >> 32 != 0 || shared > 3);
+        return is_counted.then_some(IMMORTAL);
     }
     // From 3.14 the top bits are flags.
     let count = word(object, 0) & if layout.minor >= 14 { (1 << 48) - 1 } else { u64::MAX };
