@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+import looks
 from harness import (
     WORKLOADS,
     Program,
@@ -23,7 +24,7 @@ from harness import (
     workload_command,
 )
 
-NAMES = ["training", "arrays", "objects", "malloc_loop"]
+NAMES = ["training", "arrays", "objects", "malloc_loop", "workers"]
 MIB = 1 << 20
 Peer = Callable[[Program, Path], AbstractContextManager[None]]
 
@@ -49,7 +50,9 @@ def overhead(options: argparse.Namespace, scratch: Path) -> None:
             # New twins each round, so that "before" is one that was never attached to.
             with Twins(name, scratch) as twins:
                 before = twins.ratio(options.window / 2)
-                with memattach(twins.subject.pid, scratch / "capture") as capture:
+                with memattach(
+                    twins.subject.pid, scratch / "capture", "--no-account", watches=options.watch
+                ) as capture:
                     recorded = twins.ratio(options.window)
                 detached = twins.ratio(options.window / 2)
             during.append(2 * recorded / (before + detached))
@@ -60,7 +63,7 @@ def overhead(options: argparse.Namespace, scratch: Path) -> None:
         longest = max(sampling["longest_pause_seconds"] for sampling in samplings)
         peers = [
             peer_slowdown(peer, name, options.window / 2, scratch) if applies and not options.no_peers else "–"
-            for peer, applies in [(memray, name != "malloc_loop"), (heaptrack, True)]
+            for peer, applies in [(memray, name in NAMES[:3]), (heaptrack, name != "workers")]
         ]
         cells = [name, with_error(during), with_error(after), str(fewest), f"{longest * 1000:.1f} ms", *peers]
         print("|", " | ".join(cells), "|", flush=True)
@@ -113,12 +116,13 @@ def accuracy(options: argparse.Namespace, scratch: Path) -> None:
 
 
 def main() -> None:
-    parts = {"overhead": overhead, "main-job": main_job, "accuracy": accuracy}
+    parts = {"overhead": overhead, "main-job": main_job, "accuracy": accuracy} | looks.PARTS
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=list(parts), default=list(parts))
     parser.add_argument("--workloads", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--rounds", type=int, default=4, help="of each workload")
     parser.add_argument("--window", type=float, default=16, help="seconds of recording in each round")
+    parser.add_argument("--watch", action="store_true", help="measure the overhead of `memattach watch`")
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--durations", nargs="+", type=int, default=[60], help="of the main job, in seconds")
     parser.add_argument("--runs", type=int, default=20, help="of each accuracy case")

@@ -51,7 +51,7 @@ class Twins:
 
     def __init__(self, name: str, scratch: Path) -> None:
         self.subject, self.control = (Program(workload_command(name, scratch)) for _ in range(2))
-        if name != "training":  # It uses every core.
+        if name not in ("training", "workers"):  # These use every core.
             for twin in (self.subject, self.control):
                 os.sched_setaffinity(int(twin.pid), {max(os.sched_getaffinity(0))})
         self.ratio(1)
@@ -91,14 +91,14 @@ class Capture:
 
 
 @contextmanager
-def memattach(pid: str, folder: Path, *options: str) -> Iterator[Capture]:
+def memattach(pid: str, folder: Path, *options: str, watches: bool = False) -> Iterator[Capture]:
     """Records for as long as the block runs, or to the end of a `--duration`."""
     began = time.perf_counter()
-    command: list[str | Path] = [MEMATTACH, pid, "-o", folder, "--overwrite", *options]
+    command: list[str | Path] = [MEMATTACH, *(["watch"] if watches else []), pid, "-o", folder, "--overwrite", *options]
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
     assert process.stderr
     line = process.stderr.readline()
-    assert line.startswith("Recording"), line
+    assert line.startswith(("Recording", "Watching")), line
     try:
         yield Capture(folder, process, time.perf_counter() - began)
     finally:

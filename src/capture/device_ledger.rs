@@ -139,7 +139,7 @@ impl<'a> DeviceLedger<'a> {
             Deed::GiveBack | Deed::Release => {
                 let grant = self.names.remove(&(deed == Deed::Release, address));
                 self.drop_reference(grant);
-                self.pinned.remove(&address).into_iter().for_each(|(id, _)| drop(host.remove(id)));
+                self.pinned.remove(&address).into_iter().for_each(|(id, _)| _ = host.remove(id));
             }
             Deed::Map => {
                 if let Some((&id, grant)) =

@@ -40,7 +40,8 @@ pub struct Watchman {
     /// The last reading of the tightest one.
     pub limit: Option<Limit>,
     recent: VecDeque<(Instant, u64)>,
-    headroom_at_capture: Option<u64>,
+    /// When it last captured near the limit, and how much was left then.
+    near_capture: Option<(Instant, u64)>,
     is_over_rss: bool,
     rests: [Option<Instant>; 2],
     kills: (Option<u64>, u64),
@@ -54,14 +55,14 @@ pub struct Watchman {
 impl Watchman {
     pub fn new(pid: i32) -> Self {
         let limits = Limits::of(pid as u32);
-        let (recent, headroom_at_capture, is_over_rss, rests, unclaimed, has_news_of_oom) = Default::default();
+        let (recent, near_capture, is_over_rss, rests, unclaimed, has_news_of_oom) = Default::default();
         let (limit, kills, exhaustions, deadliest) =
             (limits.tightest(), limits.kills(), limits.exhaustions(), limits.deadliest());
         Self {
             limits,
             limit,
             recent,
-            headroom_at_capture,
+            near_capture,
             is_over_rss,
             rests,
             kills,
@@ -164,9 +165,10 @@ impl Watchman {
         let (limit, rate) = (self.limit.as_ref()?, self.rate());
         let (headroom, margin) = (limit.headroom(), limit.bytes / LAST_SHARE);
         let is_near = headroom < margin.max((rate * LEAD) as u64);
-        self.headroom_at_capture = self.headroom_at_capture.filter(|&then| is_near || headroom < then + margin);
-        (is_near && self.headroom_at_capture.is_none_or(|then| headroom < then / 2)).then(|| {
-            self.headroom_at_capture = Some(headroom);
+        self.near_capture =
+            self.near_capture.filter(|&(at, then)| is_near || headroom < then + margin || at.elapsed() < REST);
+        (is_near && self.near_capture.is_none_or(|(_, then)| headroom < then / 2)).then(|| {
+            self.near_capture = Some((Instant::now(), headroom));
             let pace = if rate > 1e6 { format!(", and rising by {} a second", bytes(rate)) } else { String::new() };
             format!("memory was at {} of {}, {}{pace}", bytes(limit.used as f64), bytes(limit.bytes as f64), limit.name)
         })

@@ -126,7 +126,7 @@ impl CaptureFolder {
         let write_or_remove = |(name, format)| match &of_devices {
             Some(analysis) => self.write(name, report::render(analysis, format, &Default::default())),
             // One from a capture that was overwritten would mislead.
-            None => Ok(drop(fs::remove_file(self.path.join(name)))),
+            None => fs::remove_file(self.path.join(name)).or(Ok(())),
         };
         written.into_iter().chain(DEVICE_REPORTS.map(write_or_remove)).collect()
     }

@@ -90,7 +90,7 @@ pub fn leak_natively() -> Result<()> {
             std::thread::sleep(Duration::from_millis(5));
         }
     });
-    terminal::print(&format!("READY {}\n", std::process::id()))?;
+    terminal::print(format!("READY {}\n", std::process::id()))?;
     Ok(std::io::stdin().read_to_end(&mut Vec::new()).map(drop)?)
 }
 

@@ -28,7 +28,7 @@ impl Stream {
     pub fn print(self, text: impl AsRef<[u8]>) -> Result<()> {
         match self {
             Self::Output => print(text),
-            Self::Errors => Ok(drop(io::stderr().write_all(text.as_ref()))),
+            Self::Errors => io::stderr().write_all(text.as_ref()).or(Ok(())),
         }
     }
 }

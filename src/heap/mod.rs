@@ -139,7 +139,7 @@ pub fn take_account(
     regions::add_leftovers(memory, &unknown, allocator.as_deref(), &mut regions);
 
     account.freed_by = freed_by(samples, &glibc.kept.iter().cloned().collect(), resident);
-    account.heap = has_glibc.then(|| crate::recording::Heap { mapped: swept.mapped_chunks, ..glibc.figures });
+    account.heap = has_glibc.then_some(crate::recording::Heap { mapped: swept.mapped_chunks, ..glibc.figures });
     summarize(&mut account, regions, allocator);
     Ok(account)
 }

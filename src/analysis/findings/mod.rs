@@ -226,7 +226,7 @@ fn merge_alike(analysis: &Analysis, findings: Vec<Finding>) -> Vec<Finding> {
     for finding in findings {
         let (name, place) = finding.title(analysis);
         let subject =
-            (finding.site.is_some() || finding.holder.is_some()).then(|| if place.is_empty() { name } else { place });
+            (finding.site.is_some() || finding.holder.is_some()).then_some(if place.is_empty() { name } else { place });
         let key = (finding.kind, finding.severity, subject);
         match groups.iter_mut().find(|(other, first, _)| *other == key && first.process != finding.process) {
             Some((_, _, others)) => others.push(finding.amount),

@@ -117,7 +117,7 @@ impl Arena {
             end.saturating_sub(self.field(memory, SYSTEM_MEMORY)).next_multiple_of(16)..end
         };
         let is_sound = |span: &Range<u64>| {
-            span.end % PAGE == 0 && memory.peek(span.start, 0) == 0 && memory.peek(span.start, 8) & 15 == 1
+            span.end.is_multiple_of(PAGE) && memory.peek(span.start, 0) == 0 && memory.peek(span.start, 8) & 15 == 1
         };
         let span = (0..MOST_ATTEMPTS).map(read).find(is_sound).unwrap_or_else(|| read(0));
         let around = if is_sound(&span) { mapped(span.start) } else { mapped(self.top(memory)) }?;

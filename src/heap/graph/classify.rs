@@ -85,7 +85,7 @@ impl Graph<'_> {
     #[inline]
     fn type_in(&mut self, object: &[u8]) -> Option<Small> {
         let address = word(object, self.layout().object_type);
-        reference_count(self.layout(), object).filter(|_| address > 0x10000 && address % 8 == 0)?;
+        reference_count(self.layout(), object).filter(|_| address > 0x10000 && address.is_multiple_of(8))?;
         if let Some(&known) = self.known_types.get(&address) {
             return known;
         }
@@ -116,7 +116,7 @@ impl Graph<'_> {
     }
 
     fn may_discover(&self, pointer: u64) -> bool {
-        self.discovers && pointer % 8 == 0 && self.foreign.contains(pointer)
+        self.discovers && pointer.is_multiple_of(8) && self.foreign.contains(pointer)
     }
 
     /// Adds the object that `pointer` leads to in an allocator that is not understood.

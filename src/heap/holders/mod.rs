@@ -1,5 +1,6 @@
 //! What keeps each block alive, and the totals by holder and by type.
 
+mod dominators;
 mod garbage;
 mod names;
 mod outline;

@@ -1,7 +1,8 @@
 //! The few holders that are worth showing, and which of them each block belongs to.
 
+use super::dominators::Dominators;
 use super::names::{DEEPEST, Namer};
-use super::tree::{IN_GRAPH, Level, Parent, Tree};
+use super::tree::{IN_GRAPH, Parent, Tree};
 use crate::heap::blocks::Id;
 use crate::recording::{Holder, HolderId, Origin};
 use rustc_hash::FxHashMap;
@@ -12,21 +13,18 @@ const MOST_HOLDERS: usize = 4000;
 const MOST_STEPS: usize = 16;
 /// Of a container with more large entries than this, only those with such a share of it are named.
 const MOST_ENTRIES: u32 = 12;
-const MOST_PASSES: usize = 12;
 /// Weights are counted in these, to take less room.
 const UNIT: u64 = 16;
 
 pub struct Outline {
     pub holders: Vec<Holder>,
     /// By block. Meaningless for one that is free.
-    holder_of: Vec<u16>,
+    pub holder_of: Vec<u16>,
     /// By group.
-    tops: Vec<u16>,
+    pub tops: Vec<u16>,
     /// The block that each holder is, if it is one.
-    anchors: Vec<Option<Id>>,
-    /// By holder and by block, the nearest holder that dominates it. A holder counts as its own block's.
-    over: Vec<u16>,
-    nearest: Vec<u16>,
+    pub anchors: Vec<Option<Id>>,
+    dominators: Dominators,
 }
 
 /// The blocks that hold much, with how much, parents first.
@@ -60,8 +58,7 @@ impl Outline {
             holder_of: vec![0; tree.graph.kinds.len()],
             tops: Vec::new(),
             anchors: Vec::new(),
-            over: Vec::new(),
-            nearest: Vec::new(),
+            dominators: Dominators::default(),
         };
         let mut group_weights = vec![0u64; tree.groups.len()];
         for &(id, weight) in heavy {
@@ -117,7 +114,7 @@ impl Outline {
                 outline.holder_of[id as usize] = outline.above(tree, id);
             }
         }
-        outline.find_dominators(tree);
+        outline.dominators = Dominators::find(tree, &outline);
         outline
     }
 
@@ -165,7 +162,7 @@ impl Outline {
         holder.bytes += bytes;
         holder.saved_for_backward += if tree.marks[id as usize].flags & IN_GRAPH != 0 { bytes } else { 0 };
         holders
-            .get_mut(usize::from(self.nearest[id as usize]))
+            .get_mut(usize::from(self.dominators.nearest[id as usize]))
             .into_iter()
             .for_each(|holder| holder.exclusive += bytes);
     }
@@ -174,7 +171,10 @@ impl Outline {
     pub fn finish(&self, mut holders: Vec<Holder>) -> Vec<Holder> {
         for index in (0..holders.len()).rev() {
             let Holder { parent, bytes, exclusive, reserved, saved_for_backward, pinned, .. } = holders[index];
-            holders.get_mut(usize::from(self.over[index])).into_iter().for_each(|over| over.exclusive += exclusive);
+            holders
+                .get_mut(usize::from(self.dominators.over[index]))
+                .into_iter()
+                .for_each(|over| over.exclusive += exclusive);
             if let Some(above) = parent.map(|parent| &mut holders[parent as usize]) {
                 (above.bytes, above.reserved) = (above.bytes + bytes, above.reserved + reserved);
                 (above.saved_for_backward, above.pinned) =
@@ -184,62 +184,7 @@ impl Outline {
         holders
     }
 
-    /// Finds what each holder dominates: the blocks to which every path leads through it.
-    ///
-    /// This is the usual iteration, but over the shown holders alone, so that it takes two bytes for each block.
-    fn find_dominators(&mut self, tree: &Tree) {
-        const NOBODY: u16 = u16::MAX;
-        let mut over: Vec<u16> =
-            self.holders.iter().map(|holder| holder.parent.map_or(NOBODY, |parent| parent as u16)).collect();
-        let mut nearest = self.holder_of.clone();
-        let mut meet = |nearest: &mut [u16], mut from: u16, to: Id| {
-            let own = usize::from(self.holder_of[to as usize]);
-            let is_anchor = self.anchors[own] == Some(to);
-            let before = if is_anchor { over[own] } else { nearest[to as usize] };
-            let mut after = before;
-            while after != from && after != NOBODY {
-                if from == NOBODY || after > from {
-                    after = if from == NOBODY { NOBODY } else { over[usize::from(after)] }
-                } else {
-                    from = over[usize::from(from)]
-                }
-            }
-            *if is_anchor { &mut over[own] } else { &mut nearest[to as usize] } = after;
-            after != before
-        };
-        // Every function points to its module, which says nothing of who holds the module's variables.
-        let is_module = |id: Id| {
-            tree.marks[id as usize].depth <= 2
-                && tree
-                    .parent_block(id)
-                    .is_none_or(|it| tree.graph.shape_of(it) == Some(crate::heap::python::types::Shape::Module))
-        };
-        for _ in 0..MOST_PASSES {
-            let mut has_changed = false;
-            for &(group, id) in tree.shared.iter().filter(|(_, id)| !is_module(*id) && tree.parent(*id).is_some()) {
-                has_changed |= meet(&mut nearest, self.tops[group], id);
-            }
-            for &from in &tree.order {
-                for &to in tree.graph.edges(from) {
-                    let source = nearest[from as usize];
-                    let counts = || {
-                        tree.parent_block(to) == Some(from)
-                            || (tree.level(from, to) < Level::Autograd && !is_module(to) && self.is_live(from))
-                    };
-                    has_changed |= nearest[to as usize] != source
-                        && tree.parent(to).is_some()
-                        && counts()
-                        && meet(&mut nearest, source, to);
-                }
-            }
-            if !has_changed {
-                break;
-            }
-        }
-        (self.over, self.nearest) = (over, nearest);
-    }
-
-    fn is_live(&self, id: Id) -> bool {
+    pub fn is_live(&self, id: Id) -> bool {
         matches!(self.holders[self.holder_of(id)].origin, Origin::User | Origin::Library)
     }
 }
