@@ -4,8 +4,8 @@
 //! itself, and may displace another of the target's threads. So each processor that samples come from gets an
 //! attendant of its own, which steps in for the waiting thread and out again.
 
-use super::family::{House, Notice};
 use super::faults;
+use super::house::{House, Notice};
 use super::sampler::Sampler;
 use super::scene::{Stage, TICK};
 use crate::probe::channel::{Channel, Doorbell};

@@ -1,8 +1,9 @@
 //! The one look at a core, by the same code as at a live process.
 
 use super::arrivals::find_python;
-use super::inspection::{self, Stackreader, Standing};
+use super::inspection;
 use super::session::rank;
+use super::standing::{MOST_THREADS, Stackreader, Standing};
 use crate::heap::{self, Samples};
 use crate::pyframes::Runtime;
 use crate::recording::{Ending, Event, Identity, Record, Update};
@@ -54,7 +55,7 @@ impl Autopsy {
             let name = if index == 0 && signal.is_some() { "(took the signal)" } else { "" };
             reader.whole(Standing { tid, name: name.into(), registers: core::registers(registers) })
         };
-        let threads = notes.threads.iter().take(inspection::MOST_THREADS).enumerate().map(stack).collect();
+        let threads = notes.threads.iter().take(MOST_THREADS).enumerate().map(stack).collect();
         drop(reader);
         let account =
             heap::take_account(&self.modules, python, &Samples::default(), reads_objects.then(inspection::room))?;

@@ -1,6 +1,6 @@
 //! Keeps an eye on the whole family's memory while it is recorded, and captures when a trigger says so.
 
-use super::family::{House, Member, Notice};
+use super::house::{House, Member, Notice};
 use super::inspection;
 use super::scribe::Key;
 use super::splits::Splits;

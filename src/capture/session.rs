@@ -2,8 +2,8 @@
 
 use super::arrivals::{Arrivals, find_python};
 use super::attendants::{self, Schedule};
-use super::family::{House, Notice};
 use super::governor::Governor;
+use super::house::{House, Notice};
 use super::inspection;
 use super::journal::Journal;
 use super::ledger::Ledger;

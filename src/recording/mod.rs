@@ -9,6 +9,7 @@ mod merge;
 mod model;
 mod moments;
 mod paths;
+mod process;
 mod series;
 
 pub use account::*;
@@ -19,4 +20,5 @@ pub use history::*;
 pub use model::*;
 pub use moments::*;
 pub use paths::{is_installed, library_path};
+pub use process::*;
 pub use series::Series;

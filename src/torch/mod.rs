@@ -1,6 +1,7 @@
 //! PyTorch's C++ objects. Their layouts differ between releases, so each is found by what must hold in it.
 
 mod allocator;
+mod blocks;
 mod classes;
 mod containers;
 mod pinned;

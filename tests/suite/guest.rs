@@ -45,7 +45,7 @@ fn a_kill_for_memory_leaves_a_report_that_names_the_line() {
         let is_wrong = |run: &usize| {
             let first = &summary(&format!("{case}-{run}"))["findings"][0];
             let names_limit =
-                first["message"].to_string().contains(&format!("400 MiB, the limit of cgroup /{case}-{run}."));
+                first["message"].to_string().contains(&format!("200 MiB, the limit of cgroup /{case}-{run}."));
             let is_right = first["kind"] == "oom"
                 && first["site"]["line"] == line_of("glutton.py", &format!("# {habit}"))
                 && names_limit;

@@ -134,6 +134,8 @@ impl Glibc {
 /// The length of the chunk with a mapping of its own that starts with these bytes of a page.
 pub fn mapped_chunk(page: &[u8]) -> Option<u64> {
     let (lead, tagged) = (word(page, 0), word(page, 8));
-    // From 2.43 the first word's lowest bit tells of huge pages.
-    (lead <= 1 && tagged % PAGE == IS_MAPPED && tagged > PAGE && tagged < 1 << 47).then(|| tagged - IS_MAPPED)
+    // From 2.43 the first word's lowest bit tells of huge pages, and the size leaves the header out.
+    let is_sound =
+        lead <= 1 && [IS_MAPPED, PAGE - 16 + IS_MAPPED].contains(&(tagged % PAGE)) && (PAGE..1 << 47).contains(&tagged);
+    is_sound.then(|| (tagged - IS_MAPPED).next_multiple_of(PAGE))
 }

@@ -1,0 +1,196 @@
+//! What the sessions of one recording share, and how each of them is begun.
+
+use super::scene::{Stage, TICK};
+use super::scribe::{Key, Message, Outlet};
+use super::session::{Planted, Probing, Session};
+use super::triggers::Triggers;
+use crate::probe::channel::Hold;
+use crate::recording::{Ending, Identity, Progress};
+use crate::target::process::Status;
+use crate::target::{Process, launch};
+use rustc_hash::FxHashMap;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::mpsc::Sender;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
+
+/// A smaller child is never touched.
+pub const SMALLEST: u64 = 4 << 20;
+/// Following programs from their start may hold them up for this long, and then for this share of the time.
+const EXEC_ALLOWANCE: Duration = Duration::from_secs(2);
+const EXEC_SHARE: f64 = 0.01;
+/// A thread waits at most this long for its account.
+const LONGEST_HOLD: Duration = Duration::from_secs(30);
+
+pub struct Options {
+    pub duration: Option<Duration>,
+    pub probing: Probing,
+    /// Whether each process's recording ends with an account of its memory.
+    pub accounts: bool,
+    /// How many of each device's latest events are kept.
+    pub trace_length: usize,
+    pub triggers: Option<Triggers>,
+}
+
+pub enum Notice {
+    Progress(Key, Progress),
+    /// A thread waits to run the program whose path is at this address.
+    Exec {
+        stage: Arc<Stage>,
+        tid: i32,
+        path: u64,
+    },
+    /// An attempt on this process is over. If it has a session now, who it is.
+    Tried(i32, Option<Identity>),
+    Ended(Member, Option<Ending>),
+    Captured(Option<String>),
+}
+
+#[derive(Clone)]
+pub struct Member {
+    pub stage: Arc<Stage>,
+    pub outlet: Outlet,
+}
+
+/// What the sessions share.
+pub struct House<'a> {
+    pub options: &'a Options,
+    pub deadline: OnceLock<Instant>,
+    pub notices: Sender<Notice>,
+    /// Accounts take much memory, so they are taken one at a time.
+    pub account_turn: Mutex<()>,
+    pub root: i32,
+    interrupted: &'a AtomicBool,
+    pub is_launch: bool,
+    has_root_ended: AtomicBool,
+    members: Mutex<Vec<Member>>,
+    pub scribe: Sender<Message>,
+    last_key: AtomicU64,
+    began: Instant,
+    spent_on_exec_us: AtomicU64,
+    processors: usize,
+}
+
+impl<'a> House<'a> {
+    pub fn new(
+        options: &'a Options,
+        interrupted: &'a AtomicBool,
+        (root, is_launch): (i32, bool),
+        notices: Sender<Notice>,
+        scribe: Sender<Message>,
+    ) -> Self {
+        let (deadline, account_turn, has_root_ended, members, last_key, spent_on_exec_us) = Default::default();
+        let (began, processors) = (Instant::now(), std::thread::available_parallelism().map_or(1, usize::from));
+        Self {
+            options,
+            deadline,
+            notices,
+            account_turn,
+            root,
+            interrupted,
+            is_launch,
+            has_root_ended,
+            members,
+            scribe,
+            last_key,
+            began,
+            spent_on_exec_us,
+            processors,
+        }
+    }
+
+    pub fn members(&self) -> MutexGuard<'_, Vec<Member>> {
+        self.members.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn is_closing(&self) -> bool {
+        self.interrupted.load(SeqCst) || self.has_root_ended.load(SeqCst)
+    }
+
+    pub fn close(&self) {
+        self.has_root_ended.store(true, SeqCst);
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.is_closing() || self.deadline.get().is_some_and(|&deadline| Instant::now() >= deadline)
+    }
+
+    /// The part of the usual sampling budget that each process gets.
+    pub fn budget_part(&self) -> f64 {
+        let awake = self.members().iter().filter(|member| !member.stage.is_dozing.load(SeqCst)).count();
+        (self.processors as f64 / awake as f64).min(1.0)
+    }
+
+    pub fn follows_exec(&self) -> bool {
+        let spent = Duration::from_micros(self.spent_on_exec_us.load(SeqCst));
+        self.is_launch && spent < EXEC_ALLOWANCE + self.began.elapsed().mul_f64(EXEC_SHARE)
+    }
+
+    /// Returns when its recording is over.
+    pub fn record(&self, pid: i32, planted: Option<Planted>) {
+        let Some(planted) = planted else { return drop(self.notices.send(Notice::Tried(pid, None))) };
+        let key = self.last_key.fetch_add(1, SeqCst);
+        let member = Member { stage: planted.stage.clone(), outlet: Outlet { key, scribe: self.scribe.clone() } };
+        let _ = self.scribe.send(Message::Open {
+            key,
+            target: member.stage.target.clone(),
+            is_wanted: key == 0 && !self.is_launch,
+        });
+        self.members().push(member.clone());
+        let _ = self.notices.send(Notice::Tried(pid, Some(planted.identity.clone())));
+        let session = std::panic::AssertUnwindSafe(|| planted.record(self, &member.outlet, pid == self.root));
+        let ending = std::panic::catch_unwind(session).ok().flatten();
+        self.members().retain(|other| other.outlet.key != key);
+        let _ = self.notices.send(Notice::Ended(member, ending));
+    }
+
+    pub fn adopt(&self, process: Process) {
+        let pid = process.pid;
+        let planted = Session::prepare(process).and_then(|session| session.plant(self, None));
+        if let (Err(error), Some(member)) = (&planted, self.members().first())
+            && Status::read(format!("/proc/{pid}")).is_ok_and(|status| status.bytes("VmRSS") >= SMALLEST)
+        {
+            let cause = format!("{error:#}");
+            member.outlet.tell(
+                vec![],
+                vec![format!("Process {pid} was not recorded: {}.", cause.lines().next().unwrap_or_default())],
+            );
+        }
+        self.record(pid, planted.ok());
+    }
+
+    /// Records the program that the process is about to run, from its first instruction.
+    pub fn follow(&self, pid: i32, release: impl FnOnce()) {
+        let began = Instant::now();
+        let planted = crate::sys::without_job_control(|| {
+            let mut thread = launch::follow(pid, release)?;
+            Session::prepare(Process::open(pid).ok()?).and_then(|session| session.plant(self, Some(&mut thread))).ok()
+        });
+        self.spent_on_exec_us.fetch_add(began.elapsed().as_micros() as u64, SeqCst);
+        self.record(pid, planted);
+    }
+
+    /// Keeps threads waiting for their accounts, for as long as we are alive and well.
+    pub fn pulse(&self, is_done: &AtomicBool) {
+        crate::sys::prefer_prompt_scheduling();
+        let mut held_since = FxHashMap::default();
+        while !is_done.load(SeqCst) {
+            let mut still_held = FxHashMap::default();
+            for (Member { stage, outlet }, hold) in
+                self.members().iter().flat_map(|member| [(member, Hold::End), (member, Hold::Shortage)])
+            {
+                let since = stage
+                    .channel
+                    .is_holding(hold)
+                    .then(|| held_since.remove(&(outlet.key, hold)).unwrap_or_else(Instant::now));
+                still_held.extend(since.map(|since| ((outlet.key, hold), since)));
+                match since {
+                    Some(since) if since.elapsed() > LONGEST_HOLD => stage.channel.hold(hold, false),
+                    _ => stage.channel.pulse(hold),
+                }
+            }
+            held_since = still_held;
+            std::thread::sleep(TICK);
+        }
+    }
+}
