@@ -223,7 +223,7 @@ impl<'scope> Family<'scope, '_> {
         let family: FxHashSet<i32> = family.into_iter().chain([house.root]).collect();
         self.known.retain(|pid| family.contains(pid) || self.sessions.contains_key(pid));
         let members = house.members().clone();
-        members.iter().for_each(|member| member.stage.channel.follow_exec(house.follows_exec()));
+
         for pid in
             family.into_iter().filter(|pid| !self.known.contains(pid) && !self.trying.contains(pid)).collect::<Vec<_>>()
         {

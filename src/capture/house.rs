@@ -190,6 +190,11 @@ impl<'a> House<'a> {
                 }
             }
             held_since = still_held;
+            let is_running = |member: &&Member| !member.stage.has_ended.load(SeqCst);
+            self.members()
+                .iter()
+                .filter(is_running)
+                .for_each(|member| member.stage.channel.follow_exec(self.follows_exec()));
             std::thread::sleep(TICK);
         }
     }

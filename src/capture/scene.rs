@@ -61,6 +61,8 @@ pub struct Stage {
     pub has_failed: AtomicBool,
     /// The request for device memory whose thread is being held, until someone takes care of it.
     pub shortage: Mutex<Option<(DeviceIndex, TraceEntry)>>,
+    /// Nobody answers its probes any more.
+    pub has_ended: AtomicBool,
     /// Nothing has happened for a while, in a process that is not the first.
     pub is_dozing: AtomicBool,
     /// Who waits for the ledger's samples.
@@ -88,6 +90,7 @@ impl Stage {
             shared_pages,
             has_failed,
             shortage: Mutex::default(),
+            has_ended: AtomicBool::default(),
             is_dozing,
             askers,
             rss_start,

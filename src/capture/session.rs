@@ -172,6 +172,7 @@ impl Planted {
             (sampler.join().ok(), ledger.join().ok())
         });
 
+        stage.has_ended.store(true, std::sync::atomic::Ordering::SeqCst);
         stage.channel.hold(Hold::Shortage, false);
         let warnings = leave(probes.as_mut(), process);
         let pauses = probes.iter().flat_map(|probes| &probes.pauses);

@@ -61,7 +61,7 @@ pub mod channel {
     pub const PULSE: u64 = 80;
     /// Set when that thread has gone on.
     pub const LEFT: u64 = 88;
-    /// Whether threads announce an `execve`; the one that waits to make it; and the path that it gives.
+    /// Whether threads announce an `execve`, as a pulse; the one that waits to make it; and the path that it gives.
     pub const FOLLOWS_EXEC: u64 = 96;
     pub const EXEC_TID: u64 = 104;
     pub const EXEC_PATH: u64 = 112;

@@ -424,7 +424,17 @@ teardown:
     syscall
     lea rdi, [r8 + {EXEC_TID}]
     mov edx, r9d
+    push 20                     // as many more waits, if the recorder shows that it is only slow
+2:  push [r8 + {FOLLOWS_EXEC}]
     call await_change
+    pop rax
+    cmp rax, [r8 + {FOLLOWS_EXEC}]
+    je 3f
+    cmp edx, [rdi]
+    jne 3f
+    dec qword ptr [rsp]
+    jnz 2b
+3:  pop rax
     mov eax, edx
     xor ecx, ecx
     lock cmpxchg [rdi], ecx

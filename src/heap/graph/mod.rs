@@ -5,8 +5,9 @@
 
 mod classify;
 mod edges;
+mod moved;
 
-use super::blocks::{Blocks, Id, Source};
+use super::blocks::{Blocks, Id, Run, Source};
 use super::python::types::{Shape, Type};
 use crate::pyframes::Runtime;
 use crate::pyframes::layout::Layout;
@@ -152,7 +153,10 @@ impl<'a> Graph<'a> {
 
     /// Where the object in a block starts, or else the block itself.
     pub fn address(&self, id: Id) -> u64 {
-        let run = self.blocks.run_of(id);
+        self.address_in(self.blocks.run_of(id), id)
+    }
+
+    fn address_in(&self, run: &Run, id: Id) -> u64 {
         let padding = if run.source == Source::Foreign { 0 } else { self.padding };
         run.usable(id).start + self.type_of(id).map_or(0, |it| it.lead + padding)
     }

@@ -104,6 +104,11 @@ pub fn grow<'g, 'a>(graph: &'g Graph<'a>, stacks: &Ranges) -> (Tree<'g, 'a>, u64
         }
         tree.spread(Level::Alias);
     }
+    graph.each_moved_entry(|container, entry| {
+        if tree.parent(container).is_some() && tree.is_unclaimed(entry) {
+            tree.adopt(container, entry);
+        }
+    });
     tree.spread(Level::Owned);
 
     let unreached = garbage::sort(&tree);

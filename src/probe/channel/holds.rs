@@ -41,7 +41,10 @@ impl Channel {
     }
 
     pub fn follow_exec(&self, on: bool) {
-        self.words.u64(FOLLOWS_EXEC).store(on.into(), SeqCst);
+        let _ = self
+            .words
+            .u64(FOLLOWS_EXEC)
+            .fetch_update(SeqCst, SeqCst, |beat| Some(if on { beat.wrapping_add(1) } else { 0 }));
     }
 
     /// The thread that waits to make an `execve`, and where its path is. Each is given once.
