@@ -59,16 +59,29 @@ impl Trend {
         self.0.iter().fold((0.0, 0.0), step).1
     }
 
+    fn rises(&self) -> Vec<usize> {
+        (0..self.0.len().saturating_sub(1)).filter(|&at| self.0[at + 1] > self.0[at] + 0.001 * self.last()).collect()
+    }
+
+    /// The part of the recording from its first rise to its last.
+    pub fn rising_share(&self) -> f64 {
+        let rises = self.rises();
+        rises.first().zip(rises.last()).map_or(0.0, |(first, last)| (last - first + 1) as f64 / self.0.len() as f64)
+    }
+
     /// Whether it rose again and again, was still rising in the last third, and never gave most of it back.
     pub fn is_growing(&self) -> bool {
         let end = self.last();
-        let rises = self.0.windows(2).filter(|pair| pair[1] > pair[0] + 0.001 * end).count();
+        let rises = self.rises();
+        // One step of a pipeline fills its result, and then lies still for longer than that took.
+        let goes_on =
+            rises.len() >= 3 && self.rising_share() >= 1.0 - (rises[rises.len() - 1] + 2) as f64 / self.0.len() as f64;
         let only_rises = self.deepest_fall() <= 0.25 * end && end - self.high(0.0, 0.7) >= 0.08 * end;
         // Temporaries of the same line may ride on top of a leak, so look at the floor too.
         let floors = [0.25, 0.5, 0.75].map(|from| self.low(from, from + 0.25));
         let floor_rises =
             floors.windows(2).all(|pair| pair[1] - pair[0] >= 0.15 * floors[2]) && floors[2] >= 0.15 * end;
-        end > 0.0 && rises >= 3 && (only_rises || (floor_rises && floors[0] > 0.0))
+        end > 0.0 && goes_on && (only_rises || (floor_rises && floors[0] > 0.0))
     }
 
     /// How much it rose for good: by its floor, or else above everything in the first half.
@@ -97,6 +110,7 @@ mod tests {
     fn healthy_shapes_do_not() {
         assert!(!grows(|t| t.min(30.0)), "warm-up");
         assert!(!grows(|t| if t > 55.0 { 9.0 } else { 0.0 }), "one late block");
+        assert!(!grows(|t| (t - 44.0).clamp(0.0, 4.0)), "one step of a pipeline");
         for period in 2..45 {
             assert!(!grows(|t| t % f64::from(period)), "a saw-tooth of {period}");
         }

@@ -1,7 +1,7 @@
 //! Markdown for a pull request or a CI job's summary.
 
 use super::printable;
-use super::text::{overviews, small_print, source};
+use super::text::{overviews, site_name, small_print, source};
 use crate::analysis::units::bytes;
 use crate::analysis::{Analysis, Selection, part_names};
 
@@ -56,7 +56,7 @@ pub fn render(analysis: &Analysis, selection: &Selection) -> String {
     let sites = analysis.ranked_sites(selection).into_iter().take(ROWS_SHOWN);
     blocks.extend(table(
         ["Size", &analysis.title(selection)],
-        sites.map(|(site, amount)| [amount.to_string(), code(&analysis.labels[site.frame as usize].text())]),
+        sites.map(|(site, amount)| [amount.to_string(), code(&site_name(analysis, site))]),
     ));
     let main = analysis.recording.processes.get(analysis.findings.first().map_or(0, |finding| finding.process));
     let parts =

@@ -118,6 +118,12 @@ pub fn small_print(analysis: &Analysis) -> String {
     )
 }
 
+/// With its process, where there are several.
+pub fn site_name(analysis: &Analysis, site: &Site) -> String {
+    let (label, processes) = (analysis.labels[site.frame as usize].text(), &analysis.recording.processes);
+    if processes.len() > 1 { format!("{label}  (pid {})", processes[site.process].identity.pid) } else { label }
+}
+
 /// The site's line of source, where it is known.
 pub fn source(analysis: &Analysis, site: &Site) -> Option<String> {
     let frame = &analysis.recording.frames[site.frame as usize];
@@ -158,14 +164,7 @@ impl Page<'_> {
         let shown =
             ranked.iter().take(SITES_SHOWN).take_while(|(_, amount)| amount.bytes >= 0.005 * total.bytes).count();
         for (site, amount) in &ranked[..shown] {
-            let (label, processes) =
-                (self.analysis.labels[site.frame as usize].text(), &self.analysis.recording.processes);
-            let whose = if processes.len() > 1 {
-                format!("  (pid {})", processes[site.process].identity.pid)
-            } else {
-                String::new()
-            };
-            self.screen.say(&format!("{amount:>15}  "), &(label + &whose), PLAIN);
+            self.screen.say(&format!("{amount:>15}  "), &site_name(self.analysis, site), PLAIN);
         }
         if ranked.len() > shown {
             let rest: Amount = ranked[shown..].iter().map(|(_, amount)| *amount).sum();

@@ -13,6 +13,7 @@ const SMALLEST_GROWTH: f64 = MIB;
 const SMALLEST_PROBLEM: f64 = 2.0 * MIB;
 /// Every program grows while it starts.
 const START_UP_SECONDS: f64 = 3.0;
+const FEWEST_BLOCKS: u64 = 8;
 const SLOWEST_CHURN_PER_SECOND: f64 = 50.0 * MIB;
 
 const GROWTH_ADVICE: &str = "Find what keeps these blocks: a list, dictionary or cache that only grows, a stored tensor that \
@@ -103,8 +104,12 @@ impl Case<'_> {
         let (held, patient) = (self.amount(Selection::LIVE), self.patient);
         let is_sure = held.bytes >= SMALLEST_GROWTH && held.at_least() >= 0.25 * held.bytes;
         let is_starting = patient.process.identity.missed_ms == 0 && patient.seconds() < START_UP_SECONDS;
+        // A few blocks in a short while are one result being built.
+        let is_repeated = self.site.blocks(patient.analysis.recording, &Selection::LIVE) >= FEWEST_BLOCKS
+            || self.trend.rising_share() >= 0.25;
         // Copies and mappings are judged for the whole process, by exact figures.
         if !is_sure
+            || !is_repeated
             || !self.trend.is_growing()
             || self.is_mostly(FrameKind::CopyOnWrite)
             || self.is_import()
