@@ -240,7 +240,7 @@ impl<'scope> Family<'scope, '_> {
                 || members.iter().any(|it| it.stage.has_probes() && it.stage.channel.switch(&process) == Switch::Ours);
             if (is_heir || (is_old_enough && process.rss() >= Some(SMALLEST)))
                 && !is_borrowed()
-                && process.name() != "memattach"
+                && (is_heir || !process.runs_memattach())
             {
                 self.known.insert(pid);
                 match self.sessions.len() + self.trying.len() < MOST_SESSIONS {

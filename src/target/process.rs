@@ -4,7 +4,7 @@ use super::maps::{self, Mapping};
 use super::{Memory, PAGE};
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
@@ -185,6 +185,12 @@ impl Process {
     /// As `waitpid` would give it, until its parent has collected that.
     pub fn exit_status(&self) -> Option<u64> {
         self.statistic(52).filter(|_| self.status().is_ok_and(|status| status.is_dead()))
+    }
+
+    /// Such as one of our own helpers.
+    pub fn runs_memattach(&self) -> bool {
+        let identity = |path: PathBuf| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
+        identity(self.path("exe")) == identity("/proc/self/exe".into())
     }
 
     /// Whether it has come from `fork`, and run no program of its own since.

@@ -6,6 +6,7 @@ use crate::heap::blocks::Id;
 use crate::heap::python::containers::Keys;
 use crate::heap::python::types::Shape;
 use crate::pyframes::layout::body;
+use crate::target::maps;
 use crate::target::memory::word;
 use crate::target::ranges::Ranges;
 use crate::target::reader::Window;
@@ -33,7 +34,10 @@ impl Graph<'_> {
                     |block| block == id || (self.kind(block).is_storage() && self.edges(id).contains(&block));
                 let is_in_place =
                     self.statics.contains(table) || self.blocks.find(table).is_some_and(|(block, _)| is_known(block));
-                if table == 0 || is_in_place || word(object, layout.object_type) != known.address {
+                // Reading a page of a file or of shared memory could bring it in.
+                let is_private =
+                    || maps::find(&self.memory.memory.footprint.mappings, table).is_none_or(|it| it.is_anonymous());
+                if table == 0 || is_in_place || !is_private() || word(object, layout.object_type) != known.address {
                     continue;
                 }
                 let size = match known.shape {
