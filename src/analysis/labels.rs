@@ -174,7 +174,10 @@ impl Context<'_> {
             _ if is_torch && !name.ends_with(TORCH_ALLOCATOR) => Some(Plumbing::Dispatcher),
             _ => None,
         };
-        let is_standard = STANDARD_NAMESPACES.iter().any(|prefix| name.starts_with(prefix))
+        // In `<T as alloc::Trait>::method`, a type without a path is not the user's, so the trait tells whose code it is.
+        let of_trait = frame.name.split_once(" as ").filter(|(own_type, _)| !own_type.contains("::"));
+        let owner = of_trait.map_or(name.as_str(), |(_, rest)| rest);
+        let is_standard = STANDARD_NAMESPACES.iter().any(|prefix| owner.starts_with(prefix))
             || frame.file.as_deref().is_some_and(is_installed);
         // A library is the user's if its source is here; without Python, so is the program itself.
         let is_own = frame.source.is_some() || (self.interpreters.is_empty() && self.executables.contains(&module));
