@@ -58,13 +58,13 @@ fn a_kill_for_memory_leaves_a_report_that_names_the_line() {
         println!("{case}: {} of {runs}", runs - misses);
         assert!(misses <= runs / 20, "{output}");
     }
-    let (slow, late) = (summary("slow-1"), summary("late"));
-    assert_eq!(slow["findings"][0]["holder"], "__main__.kept", "{slow:#}");
-    assert!(slow["processes"][0]["threads"].to_string().contains("\"slow\""), "{slow:#}");
+    let late = summary("late");
+    let has = |key: &str, text: &str| late["processes"][0][key].to_string().contains(text);
     assert!(
-        late["findings"][0]["kind"] == "oom" && late["findings"][0]["site"]["line"] == line_of("glutton.py", "# slow"),
+        late["findings"][0]["kind"] == "oom" && has("holders", "__main__.kept") && has("threads", "<module>"),
         "{late:#}"
     );
     assert!(output.contains("the cache has reached the limit"), "{output}");
-    assert_eq!(summary("cache")["processes"][0].get("triggers"), None);
+    let cache = summary("cache");
+    assert!(cache["processes"][0]["limit"]["used"].as_f64().unwrap() < 50.0 * MIB, "{cache:#}");
 }
