@@ -177,7 +177,9 @@ class Torture:
                 summary = self.finish(recorder)
                 # Outside a terminal's process group, the kernel may discard SIGTSTP.
                 assert stop == signal.SIGTSTP or "stopped or starved" in str(summary["warnings"])
-                assert all(finding["severity"] != "problem" for finding in summary["findings"]), summary["findings"]
+                # The victim makes `new` fail on purpose, which is rightly found.
+                problems = [it for it in summary["findings"] if it["severity"] == "problem" and it["kind"] != "oom"]
+                assert not problems, problems
                 longest = max(longest, summary["sampling"]["longest_pause_seconds"])
         return f"longest pause {longest:.3f} s"
 
