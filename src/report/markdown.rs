@@ -51,6 +51,7 @@ pub fn render(analysis: &Analysis, selection: &Selection) -> String {
                 .and_then(|site| source(analysis, &analysis.sites[site]))
                 .map(|text| format!("    {}", printable(&text))),
         );
+        blocks.extend(finding.calls(analysis).map(|calls| format!("through {}", code(&calls.join(" > ")))));
         blocks.push(format!("> {} {}", escaped(&finding.message), escaped(&finding.advice)));
     }
     let sites = analysis.ranked_sites(selection).into_iter().take(ROWS_SHOWN);
