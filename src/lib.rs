@@ -8,6 +8,7 @@ compile_error!("memattach runs on x86-64 Linux only");
 mod analysis;
 mod capture;
 mod cli;
+mod common;
 mod cuda;
 mod heap;
 mod probe;

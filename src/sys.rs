@@ -1,6 +1,7 @@
 //! The system calls that no safe crate offers in the form we need.
 #![allow(unsafe_code)]
 
+use crate::common::locked;
 use nix::errno::Errno;
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::Pid;
@@ -8,8 +9,8 @@ use std::fs::File;
 use std::io;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicI32, AtomicU32, Ordering::Relaxed};
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -160,7 +161,7 @@ pub fn without_job_control<T>(work: impl FnOnce() -> T) -> T {
     static HOLDERS: Mutex<(usize, [libc::sighandler_t; 3])> = Mutex::new((0, [0; 3]));
     // SAFETY: we install no handler for these signals, so only their default and ignoring are exchanged.
     let set = |actions: [_; 3]| std::array::from_fn(|index| unsafe { libc::signal(SIGNALS[index], actions[index]) });
-    let holders = || HOLDERS.lock().unwrap_or_else(PoisonError::into_inner);
+    let holders = || locked(&HOLDERS);
     let mut entering = holders();
     *entering = (entering.0 + 1, if entering.0 == 0 { set([libc::SIG_IGN; 3]) } else { entering.1 });
     drop(entering);

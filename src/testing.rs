@@ -10,10 +10,13 @@ pub fn seeded() -> ProptestConfig {
 }
 
 /// The C library that the tests themselves run on.
-pub fn libc_bytes() -> Vec<u8> {
+pub fn libc_path() -> std::path::PathBuf {
     let mappings = crate::target::maps::parse(&std::fs::read("/proc/self/maps").unwrap());
-    let libc = mappings.iter().find(|mapping| mapping.path.ends_with("libc.so.6")).unwrap();
-    std::fs::read(&libc.path).unwrap()
+    mappings.into_iter().map(|mapping| mapping.path).find(|path| path.ends_with("libc.so.6")).unwrap()
+}
+
+pub fn libc_bytes() -> Vec<u8> {
+    std::fs::read(libc_path()).unwrap()
 }
 
 /// Copies of `bytes` with some of those in `region` overwritten.

@@ -86,7 +86,7 @@ fn within(
 }
 
 fn against(budget: &str, before: &Analysis, after: &Analysis, share: f64) -> Outcome {
-    let kinds = [before, after].map(|side| side.recording.processes.iter().any(Process::was_recorded));
+    let kinds = [before, after].map(|side| side.recording.was_recorded());
     if kinds[0] != kinds[1] {
         return unknown(budget, "only one of the two captures is a recording, so their peaks mean different things");
     }
@@ -141,7 +141,7 @@ fn without(analysis: &Analysis, kind: Kind) -> Outcome {
             accounts().flat_map(|account| &account.devices).any(|it| it.segments.is_some()),
             "it has no state of PyTorch's CUDA allocator",
         ),
-        _ => (processes().any(Process::was_recorded), "one look cannot show that; record the job"),
+        _ => (analysis.recording.was_recorded(), "one look cannot show that; record the job"),
     };
     if is_captured {
         Outcome { budget, is_kept: Some(true), message: "There is no such finding.".into() }
@@ -156,7 +156,7 @@ impl Budgets<'_> {
         let on_devices = devices.as_ref().map(|(view, _)| Analysis::new(view));
         let peak = ("peaked at", Process::peak as fn(&Process) -> u64, Selection::PEAK);
         let mut outcomes = Vec::from_iter(self.peak.map(|most| within("--max-peak", &host, most, peak)));
-        outcomes.extend(self.growth.map(|most| match recording.processes.iter().any(Process::was_recorded) {
+        outcomes.extend(self.growth.map(|most| match recording.was_recorded() {
             true => within("--max-growth", &host, most, ("grew by", growth, Selection::LIVE)),
             false => unknown("--max-growth", "one look cannot show growth; record the job"),
         }));

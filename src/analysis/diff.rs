@@ -80,8 +80,7 @@ fn compare(sides: [Vec<Entry>; 2]) -> Vec<Change> {
 }
 
 fn variables(account: &Account) -> Vec<(String, u64)> {
-    let ids = (0..account.holders.len() as u32).filter(|&id| account.ancestry(id).count() == 2);
-    ids.map(|id| (account.path(id), account.holders[id as usize].bytes)).collect()
+    account.variables().map(|id| (account.path(id), account.holders[id as usize].bytes)).collect()
 }
 
 fn types(account: &Account) -> Vec<(String, u64)> {
@@ -100,7 +99,7 @@ fn tensors(account: &Account) -> Vec<(String, u64)> {
 impl<'a> Comparison<'a> {
     pub fn new(sides: [&'a Analysis<'a>; 2], wanted: &Selection) -> Self {
         let processes = |side: &'a Analysis| side.recording.processes.iter();
-        let are_recorded = sides.iter().all(|side| processes(side).any(Process::was_recorded));
+        let are_recorded = sides.iter().all(|side| side.recording.was_recorded());
         let selection = if are_recorded { *wanted } else { Selection::HOLDERS };
         let by_line = |side: &Analysis| {
             let sites = side.ranked_sites(&selection).into_iter().map(|(site, amount)| {

@@ -90,8 +90,7 @@ impl<'a> Analysis<'a> {
 
     /// What was only read has no stacks, so its holders stand in for the default view.
     pub fn shown(&self, wanted: &Selection) -> Selection {
-        let was_recorded = self.recording.processes.iter().any(|process| process.was_recorded());
-        if was_recorded || *wanted != Selection::LIVE { *wanted } else { Selection::HOLDERS }
+        if self.recording.was_recorded() || *wanted != Selection::LIVE { *wanted } else { Selection::HOLDERS }
     }
 
     /// A thread's frames without their plumbing, each with its source text.
@@ -106,9 +105,7 @@ impl<'a> Analysis<'a> {
     /// Why no stack has any bytes.
     pub fn why_empty(&self) -> String {
         match self.quality.samples {
-            _ if !self.recording.processes.iter().any(|process| process.was_recorded()) => {
-                "Nothing was recorded, so only holders can be shown.".into()
-            }
+            _ if !self.recording.was_recorded() => "Nothing was recorded, so only holders can be shown.".into(),
             0 => format!(
                 "The process allocated next to nothing in {}. Record it while it is doing its work.",
                 units::time(self.quality.elapsed_ms)

@@ -3,6 +3,7 @@
 use super::labels::Plumbing;
 use super::units::count;
 use super::{Amount, Analysis, Label, Role, Selection, View, part_names};
+use crate::recording::Frame;
 use crate::recording::{FrameId, HolderId, Origin, Part, Tally};
 use rustc_hash::FxHashMap;
 
@@ -96,6 +97,14 @@ impl Analysis<'_> {
         }
         shown.extend(run.map(Shown::Fold));
         shown
+    }
+
+    pub fn frame(&self, shown: Shown) -> Option<&Frame> {
+        if let Shown::Frame(frame) = shown { Some(&self.recording.frames[frame as usize]) } else { None }
+    }
+
+    pub fn source(&self, shown: Shown) -> Option<&str> {
+        self.frame(shown)?.source.as_deref()
     }
 
     pub fn label(&self, shown: Shown) -> Label {

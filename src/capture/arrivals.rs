@@ -1,7 +1,7 @@
 //! Follows the libraries that are loaded during a recording. One may bring an interpreter or an allocator.
 
-use super::scene::Stage;
 use super::session::{Probing, reason_against_probes};
+use super::stage::Stage;
 use crate::probe::{Kind, Probes};
 use crate::pyframes::Runtime;
 use crate::target::modules::Modules;

@@ -7,7 +7,8 @@
 use super::faults;
 use super::house::{House, Notice};
 use super::sampler::Sampler;
-use super::scene::{Stage, TICK};
+use super::stage::{Stage, TICK};
+use crate::common::locked;
 use crate::probe::channel::{Channel, Doorbell};
 use crate::recording::{Ending, Progress};
 use nix::sched::{CpuSet, sched_setaffinity};
@@ -15,7 +16,7 @@ use nix::unistd::Pid;
 use rustc_hash::FxHashSet;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::sync::mpsc::Sender;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 /// A further process dozes after this many ticks without a sample or a change in RSS.
@@ -133,7 +134,7 @@ impl<'a> Desk<'a> {
     }
 
     pub fn sampler(&self) -> MutexGuard<'_, Sampler<'a>> {
-        self.sampler.lock().unwrap_or_else(PoisonError::into_inner)
+        locked(&self.sampler)
     }
 
     fn serve(&self) {

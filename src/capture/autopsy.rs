@@ -1,8 +1,8 @@
 //! The one look at a core, by the same code as at a live process.
 
 use super::arrivals::find_python;
+use super::identity::{identify, rank};
 use super::inspection;
-use super::session::rank;
 use super::standing::{MOST_THREADS, Stackreader, Standing};
 use crate::heap::{self, Samples};
 use crate::pyframes::Runtime;
@@ -41,7 +41,7 @@ impl Autopsy {
                 .duration_since(UNIX_EPOCH)
                 .map_or(0, |since| since.as_millis().min(1 << 46) as u64),
             rank: rank(|name| self.core.variable(name)),
-            ..inspection::identify(&self.modules, self.python.as_deref())
+            ..identify(&self.modules, self.python.as_deref())
         }
     }
 

@@ -2,7 +2,8 @@
 
 use super::books::{Block, Books};
 use super::events::BlockId;
-use super::scene::Stage;
+use super::stage::Stage;
+use crate::common::locked;
 use crate::heap::{DeviceSamples, Samples};
 use crate::probe::channel::{Deed, DeviceEvent};
 use crate::recording::{Action, Band, BlockState, DeviceIndex, DeviceUpdate, StackId, Step, TraceEntry, Update};
@@ -11,7 +12,6 @@ use crate::torch::{Allocator, Reading};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
-use std::sync::PoisonError;
 
 /// The stack that a thread has given for its next event.
 pub struct Witness {
@@ -197,7 +197,7 @@ impl<'a> DeviceLedger<'a> {
         device.trace.push_back(entry);
         device.trace.drain(..device.trace.len().saturating_sub(self.trace_length));
         if action == Action::Oom && self.stage.channel.is_holding(crate::probe::channel::Hold::Shortage) {
-            *self.stage.shortage.lock().unwrap_or_else(PoisonError::into_inner) = Some((index, entry));
+            *locked(&self.stage.shortage) = Some((index, entry));
         }
     }
 

@@ -2,7 +2,7 @@
 
 use super::events::{Event, Origin};
 use super::journal::{Journal, Standstill};
-use super::scene::Stage;
+use super::stage::Stage;
 use crate::probe::channel::{Call, Deed, DeviceEvents, Hold, Mailbox};
 use crate::recording::Action;
 use std::time::{Duration, Instant};

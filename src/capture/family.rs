@@ -2,9 +2,9 @@
 
 use super::house::{House, Member, Notice, Options, SMALLEST};
 use super::lookout::Lookout;
-use super::scene::Stage;
 use super::scribe::{Message, Scribe};
 use super::session::Session;
+use super::stage::Stage;
 use crate::probe::channel::Switch;
 use crate::recording::{Ending, Identity, Progress, Update, Writer};
 use crate::target::process::{self};

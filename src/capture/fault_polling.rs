@@ -4,7 +4,7 @@
 //! in RSS, beyond what allocations explain, since the previous one.
 
 use super::attendants::Desk;
-use super::scene::Stage;
+use super::stage::Stage;
 use super::territory::Ground;
 use crate::target::Process;
 use crate::target::stop::{ERESTART_RESTARTBLOCK, while_one_is_stopped};

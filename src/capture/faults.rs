@@ -2,7 +2,8 @@
 
 use super::attendants::{Desk, pin_to};
 use super::fault_polling;
-use super::scene::Stage;
+use super::stage::Stage;
+use crate::common::locked;
 use crate::target::page_faults::{Counter, Fault, Ring};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sched::{CpuSet, sched_getaffinity};
@@ -11,7 +12,7 @@ use nix::unistd::Pid;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::io;
 use std::os::fd::AsFd;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 /// Beside probes, faults are only sampled once RSS has risen by this much more than allocations explain.
@@ -84,7 +85,7 @@ impl<'a, 'b> Watch<'a, 'b> {
     }
 
     fn sources(&self) -> MutexGuard<'_, Sources> {
-        self.sources.lock().unwrap_or_else(PoisonError::into_inner)
+        locked(&self.sources)
     }
 
     fn run(&self) {

@@ -1,9 +1,11 @@
 //! What the sessions of one recording share, and how each of them is begun.
 
-use super::scene::{Stage, TICK};
 use super::scribe::{Key, Message, Outlet};
 use super::session::{Planted, Probing, Session};
+use super::stage::{Stage, TICK};
 use super::triggers::Triggers;
+use crate::common::cause;
+use crate::common::locked;
 use crate::probe::channel::Hold;
 use crate::recording::{Ending, Identity, Progress};
 use crate::target::process::Status;
@@ -11,7 +13,7 @@ use crate::target::{Process, launch};
 use rustc_hash::FxHashMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::mpsc::Sender;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
 /// A smaller child is never touched.
@@ -100,7 +102,7 @@ impl<'a> House<'a> {
     }
 
     pub fn members(&self) -> MutexGuard<'_, Vec<Member>> {
-        self.members.lock().unwrap_or_else(PoisonError::into_inner)
+        locked(&self.members)
     }
 
     pub fn is_closing(&self) -> bool {
@@ -150,11 +152,7 @@ impl<'a> House<'a> {
         if let (Err(error), Some(member)) = (&planted, self.members().first())
             && Status::read(format!("/proc/{pid}")).is_ok_and(|status| status.bytes("VmRSS") >= SMALLEST)
         {
-            let cause = format!("{error:#}");
-            member.outlet.tell(
-                vec![],
-                vec![format!("Process {pid} was not recorded: {}.", cause.lines().next().unwrap_or_default())],
-            );
+            member.outlet.tell(vec![], vec![format!("Process {pid} was not recorded: {}.", cause(error))]);
         }
         self.record(pid, planted.ok());
     }

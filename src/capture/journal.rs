@@ -1,8 +1,8 @@
 //! Collects one tick's events, with copies of the stacks behind them.
 
 use super::events::{Batch, BlockId, Event, Origin, Sample};
-use super::scene::Stage;
 use super::stack_copy;
+use super::stage::Stage;
 use crate::pyframes::FrameReader;
 use crate::recording::Progress;
 use crate::target::memory::{Cached, Snapshot};

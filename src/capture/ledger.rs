@@ -3,16 +3,16 @@
 use super::books::{Block, Books};
 use super::device_ledger::{DeviceLedger, Witness};
 use super::events::{Batch, BlockId, Event, Origin, Sample};
-use super::scene::Stage;
 use super::scribe::Outlet;
 use super::stacks::Stacks;
+use super::stage::Stage;
 use super::territory::Ground;
 use super::weigher::{SMALLEST_WEIGHED, Weigher};
+use crate::common::locked;
 use crate::heap::Samples;
 use crate::recording::{self, Progress, Step, Update};
 use crate::target::residency::Pagemap;
 use rustc_hash::FxHashMap;
-use std::sync::PoisonError;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::Receiver;
 
@@ -70,7 +70,7 @@ impl<'a> Ledger<'a> {
             for (batch, number) in batches.into_iter().zip(1..) {
                 self.replay(batch, &shares, number == count);
             }
-            let askers = std::mem::take(&mut *self.stage.askers.lock().unwrap_or_else(PoisonError::into_inner));
+            let askers = std::mem::take(&mut *locked(&self.stage.askers));
             for asker in askers {
                 self.deliver();
                 let _ = asker.send(self.devices.add_to(self.books.samples()));

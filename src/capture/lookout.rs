@@ -1,7 +1,7 @@
 //! Keeps an eye on the whole family's memory while it is recorded, and captures when a trigger says so.
 
 use super::house::{House, Member, Notice};
-use super::inspection;
+use super::moments;
 use super::scribe::Key;
 use super::splits::Splits;
 use super::triggers::Watchman;
@@ -81,8 +81,8 @@ impl<'scope, 'env> Lookout<'scope, 'env> {
         if let Some((member, request)) = (!self.is_capturing).then(|| members.iter().find_map(shortage)).flatten() {
             let names_tensors = self.last_naming.is_none_or(|last| now - last > NAMING_REST);
             self.last_naming = if names_tensors { Some(now) } else { self.last_naming };
-            let reason = house.options.triggers.is_some().then(|| inspection::shortage_reason(request.0));
-            self.start(scope, reason, move || inspection::capture_shortage(&member, request, names_tensors, house));
+            let reason = house.options.triggers.is_some().then(|| moments::shortage_reason(request.0));
+            self.start(scope, reason, move || moments::capture_shortage(&member, request, names_tensors, house));
         }
         if now < self.next_reading {
             return;
@@ -110,7 +110,7 @@ impl<'scope, 'env> Lookout<'scope, 'env> {
             return;
         };
         let member = failed.cloned().unwrap_or(largest);
-        self.start(scope, Some(reason.clone()), move || inspection::capture(&member, &reason, house));
+        self.start(scope, Some(reason.clone()), move || moments::capture(&member, &reason, house));
     }
 
     /// `reason` is for one that `watch` is to report.

@@ -5,7 +5,7 @@ use super::events::{BlockId, Event, Origin};
 use super::governor::Governor;
 use super::journal::{Journal, Standstill};
 use super::mappings::{Mappings, Note};
-use super::scene::Stage;
+use super::stage::Stage;
 use super::territory::{Ground, Territory};
 use crate::probe::channel::{Change, Mailbox, MappingChanges, Purpose, Stream, Watched};
 use crate::recording::Ending;

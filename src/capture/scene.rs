@@ -1,18 +1,15 @@
 //! What is loaded in the target. A sample keeps the scene of its own moment, whatever is unloaded later.
 
-use crate::heap::Samples;
+use super::arrivals::find_python;
 use crate::probe::Probes;
-use crate::probe::channel::{Channel, Switch};
 use crate::pyframes::Runtime;
-use crate::recording::{DeviceIndex, Ending, TraceEntry};
+use crate::target::Process;
 use crate::target::Target;
+use crate::target::files::Files;
 use crate::target::modules::Modules;
-use crate::target::ranges::Ranges;
+use anyhow::{Context, Result};
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::mpsc::{self, Sender};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
 
 #[derive(Clone)]
 pub struct Scene {
@@ -25,6 +22,15 @@ pub struct Scene {
 }
 
 impl Scene {
+    /// Only reads. Also returns warnings.
+    pub fn of(process: Process) -> Result<(Self, Vec<String>)> {
+        let (files, mappings) = (Files::of(&process).context("cannot open its root folder")?, process.mappings()?);
+        let target = Arc::new(Target { process, files });
+        let modules = Modules::new(target.clone(), &mappings);
+        let (python, warnings) = find_python(&modules);
+        Ok((Self { target, modules, python, probed_code: Vec::new(), tensor_allocator: None }, warnings))
+    }
+
     pub fn is_probed(&self, address: u64) -> bool {
         self.probed_code.iter().any(|code| code.contains(&address))
     }
@@ -32,166 +38,5 @@ impl Scene {
     pub fn set_probes(&mut self, probes: &Probes) {
         self.probed_code = probes.islands.iter().chain(&probes.plan.heap_functions).cloned().collect();
         self.tensor_allocator = probes.plan.tensor_allocator.clone();
-    }
-}
-
-pub const TICK: Duration = Duration::from_millis(20);
-/// The mappings are read for one part in this many of the time, after a burst worth this long.
-const READING_RATIO: u32 = 30;
-const READING_BURST: Duration = Duration::from_secs(1);
-const COST_PER_MAPPING: Duration = Duration::from_micros(1);
-
-struct Reading {
-    cost: Duration,
-    paid_until: Instant,
-}
-
-/// What the threads of a recording share.
-pub struct Stage {
-    pub target: Arc<Target>,
-    pub channel: Arc<Channel>,
-    /// Bytes of copied stacks that wait to be unwound.
-    pub backlog: AtomicUsize,
-    pub began: Instant,
-    pub rss_start: u64,
-    /// The pages that it has copied since `fork` shared them, and where more are, once that matters.
-    pub copied: AtomicU64,
-    pub shared_pages: OnceLock<Ranges>,
-    /// An allocation has failed.
-    pub has_failed: AtomicBool,
-    /// The request for device memory whose thread is being held, until someone takes care of it.
-    pub shortage: Mutex<Option<(DeviceIndex, TraceEntry)>>,
-    /// Nobody answers its probes any more.
-    pub has_ended: AtomicBool,
-    /// Nothing has happened for a while, in a process that is not the first.
-    pub is_dozing: AtomicBool,
-    /// Who waits for the ledger's samples.
-    pub askers: Mutex<Vec<Sender<Samples>>>,
-    /// How much further RSS has risen than the probes account for.
-    pub unexplained: AtomicU64,
-    scene: Mutex<Arc<Scene>>,
-    reading: Mutex<Reading>,
-    warnings: Mutex<Vec<&'static str>>,
-    /// A program may shut its embedded Python down and carry on.
-    python_was_down: bool,
-}
-
-impl Stage {
-    pub fn new(scene: Scene, channel: Arc<Channel>, rss_start: u64, mapping_count: usize) -> Self {
-        let target = scene.target.clone();
-        let python_was_down = scene.python.as_ref().is_some_and(|python| python.is_tearing_down(&target.process));
-        let (backlog, unexplained, warnings, copied, shared_pages, has_failed, is_dozing, askers) = Default::default();
-        Self {
-            target,
-            channel,
-            backlog,
-            began: Instant::now(),
-            copied,
-            shared_pages,
-            has_failed,
-            shortage: Mutex::default(),
-            has_ended: AtomicBool::default(),
-            is_dozing,
-            askers,
-            rss_start,
-            unexplained,
-            warnings,
-            scene: Mutex::new(Arc::new(scene)),
-            reading: Mutex::new(Reading { cost: COST_PER_MAPPING * mapping_count as u32, paid_until: Instant::now() }),
-            python_was_down,
-        }
-    }
-
-    pub fn tick(&self) -> Duration {
-        if self.is_dozing.load(Relaxed) { 10 * TICK } else { TICK }
-    }
-
-    pub fn elapsed_ms(&self) -> u64 {
-        self.began.elapsed().as_millis() as u64
-    }
-
-    /// None once the recording has ended.
-    pub fn ask_for_samples(&self) -> Samples {
-        let (asker, answer) = mpsc::channel();
-        self.askers.lock().unwrap_or_else(PoisonError::into_inner).push(asker);
-        answer.recv_timeout(50 * TICK).unwrap_or_default()
-    }
-
-    pub fn has_probes(&self) -> bool {
-        self.channel.is_connected()
-    }
-
-    /// For the ledger to put into the recording.
-    pub fn warn(&self, warning: &'static str) {
-        let mut warnings = self.warnings.lock().unwrap_or_else(PoisonError::into_inner);
-        if !warnings.contains(&warning) {
-            warnings.push(warning);
-        }
-    }
-
-    pub fn take_warnings(&self) -> Vec<String> {
-        self.warnings.lock().unwrap_or_else(PoisonError::into_inner).drain(..).map(str::to_owned).collect()
-    }
-
-    pub fn unexplained(&self) -> u64 {
-        self.unexplained.load(Relaxed)
-    }
-
-    pub fn scene(&self) -> Arc<Scene> {
-        self.scene.lock().unwrap_or_else(PoisonError::into_inner).clone()
-    }
-
-    pub fn change_scene(&self, change: impl FnOnce(&mut Scene)) {
-        change(Arc::make_mut(&mut self.scene.lock().unwrap_or_else(PoisonError::into_inner)));
-    }
-
-    /// Brings the scene's modules up to date, unless that would take too much of the time. Returns whether it did.
-    pub fn reread_modules(&self, most_wait: Duration) -> bool {
-        let began = Instant::now();
-        let Some(mut reading) = self.reading.try_lock().ok().filter(|reading| reading.cost <= most_wait) else {
-            return false;
-        };
-        if reading.paid_until > began + READING_BURST {
-            return false;
-        }
-        // A process that has just died has no mappings, and its last samples still need the old ones.
-        if let Some(mappings) = self.target.process.mappings().ok().filter(|mappings| !mappings.is_empty()) {
-            let modules = self.scene().modules.updated(&mappings);
-            self.change_scene(|scene| scene.modules = modules);
-            reading.cost = COST_PER_MAPPING * mappings.len() as u32;
-        }
-        reading.paid_until = reading.paid_until.max(began) + reading.cost * READING_RATIO;
-        true
-    }
-
-    /// Whether its memory is still as the program has left it: it runs on, or waits for us at its end.
-    pub fn is_intact(&self) -> bool {
-        // Once Python has torn down, its objects are gone.
-        let has_torn_down =
-            || self.scene().python.as_ref().is_some_and(|python| python.is_tearing_down(&self.target.process));
-        match self.ending() {
-            Some(Ending::Vanished | Ending::Replaced) => false,
-            Some(Ending::Exiting) => {
-                self.channel.held_end().is_some_and(|before_teardown| before_teardown || !has_torn_down())
-            }
-            _ => true,
-        }
-    }
-
-    /// Why nothing that is read from the target from now on may be believed.
-    pub fn ending(&self) -> Option<Ending> {
-        let process = &self.target.process;
-        let is_tearing_down = || self.scene().python.as_ref().is_some_and(|python| python.is_tearing_down(process));
-        if !self.python_was_down && is_tearing_down() {
-            return Some(Ending::Exiting);
-        }
-        match self.channel.switch(process) {
-            Switch::Ours => None,
-            Switch::Exited => Some(Ending::Exiting),
-            Switch::Sandboxed => Some(Ending::Sandboxed),
-            Switch::TakenOver => Some(Ending::TakenOver),
-            Switch::Gone if process.rss().is_some() => Some(Ending::Replaced),
-            Switch::Gone => Some(Ending::Vanished),
-        }
     }
 }

@@ -1,33 +1,30 @@
 //! One recording of one process, from planting the probes to removing them.
 
-use super::arrivals::{Arrivals, find_python};
+use super::arrivals::Arrivals;
 use super::attendants::{self, Schedule};
 use super::governor::Governor;
 use super::house::{House, Notice};
-use super::inspection;
 use super::journal::Journal;
 use super::ledger::Ledger;
+use super::moments;
 use super::sampler::Sampler;
-use super::scene::{Scene, Stage};
+use super::scene::Scene;
 use super::scribe::Outlet;
+use super::stage::Stage;
 use super::territory::Territory;
+use crate::common::cause;
+use crate::common::locked;
 use crate::probe::channel::{Channel, Hold};
 use crate::probe::{self, Probes};
 use crate::recording::{Ending, Identity, Update};
-use crate::target::files::Files;
-use crate::target::modules::Modules;
+use crate::target::Process;
 use crate::target::process::Refusal;
 use crate::target::residency::Pagemap;
 use crate::target::seccomp::{self, Verdict};
 use crate::target::stop::Thread;
-use crate::target::{Process, Target};
 use anyhow::{Context, Result, bail};
 use std::fs::File;
-use std::sync::{Arc, Mutex, PoisonError, Weak, mpsc};
-use std::time::{SystemTime, UNIX_EPOCH};
-
-/// The variables in which launchers tell a process its place in a distributed job.
-const RANKS: [&str; 4] = ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"];
+use std::sync::{Arc, Mutex, Weak, mpsc};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Probing {
@@ -55,40 +52,6 @@ pub struct Planted {
     pagemap: Pagemap,
     warnings: Vec<String>,
     _lock: Arc<File>,
-}
-
-impl Scene {
-    /// Only reads. Also returns warnings.
-    pub fn of(process: Process) -> Result<(Self, Vec<String>)> {
-        let (files, mappings) = (Files::of(&process).context("cannot open its root folder")?, process.mappings()?);
-        let target = Arc::new(Target { process, files });
-        let modules = Modules::new(target.clone(), &mappings);
-        let (python, warnings) = find_python(&modules);
-        Ok((Self { target, modules, python, probed_code: Vec::new(), tensor_allocator: None }, warnings))
-    }
-
-    pub fn identity(&self) -> Identity {
-        let (process, now) = (&self.target.process, SystemTime::now());
-        Identity {
-            pid: process.pid,
-            name: process.name(),
-            command: process.command(),
-            began_unix_ms: now.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as u64),
-            missed_ms: now.duration_since(process.started()).map_or(0, |age| age.as_millis() as u64).max(1),
-            parent: process.status().map_or(0, |status| status.number("PPid") as i32),
-            host: host_name(),
-            rank: rank(|name| process.variable(name)),
-            ..inspection::identify(&self.modules, self.python.as_deref())
-        }
-    }
-}
-
-pub fn host_name() -> String {
-    std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().into()
-}
-
-pub fn rank(variable: impl Fn(&str) -> Option<String>) -> Option<u32> {
-    RANKS.into_iter().find_map(|name| variable(name)?.parse().ok())
 }
 
 impl Session {
@@ -179,7 +142,7 @@ impl Planted {
         outlet.tell(pauses.map(|pause| Update::Stop(pause.as_nanos() as u64)).collect(), warnings);
         let ending = ending.filter(|_| samples.is_some());
         if let Some(samples) = samples.filter(|_| house.options.accounts) {
-            inspection::close(stage, samples, house, outlet);
+            moments::close(stage, samples, house, outlet);
         }
         stage.channel.hold(Hold::End, false);
         ending
@@ -198,7 +161,7 @@ fn lock(process: &Process) -> Result<File> {
 /// After an `exec`, the old program's session may still be ending when the new one's begins.
 fn shared_lock(process: &Process) -> Result<Arc<File>> {
     static HELD: Mutex<Vec<(i32, Weak<File>)>> = Mutex::new(Vec::new());
-    let mut held = HELD.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut held = locked(&HELD);
     held.retain(|(_, lock)| lock.strong_count() > 0);
     let known = held.iter().filter(|(pid, _)| *pid == process.pid).find_map(|(_, lock)| lock.upgrade());
     let lock = known.map_or_else(|| lock(process).map(Arc::new), Ok)?;
@@ -231,7 +194,7 @@ fn leave(probes: Option<&mut Probes>, process: &Process) -> Vec<String> {
     let children: Vec<Process> = process.descendants().into_iter().filter_map(|pid| Process::open(pid).ok()).collect();
     if let Some(probes) = probes {
         let left_behind = |whose: &str, error: anyhow::Error| {
-            let cause = format!("{error:#}").lines().next().unwrap_or_default().to_owned();
+            let cause = cause(&error);
             format!(
                 "The probes could not be removed from {whose}: {cause}. They are switched off and harmless; the next attach removes them."
             )

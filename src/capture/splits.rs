@@ -1,6 +1,6 @@
 //! Follows the kinds of growth that RSS and the allocators hide: copies of shared pages, and shared memory.
 
-use super::scene::Stage;
+use super::stage::Stage;
 use crate::recording::Split;
 use crate::target::process::Status;
 use crate::target::residency::Pagemap;

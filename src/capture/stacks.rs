@@ -1,7 +1,8 @@
 //! Turns samples into numbered stacks of frames that have no names yet.
 
 use super::events::{Origin, Sample};
-use super::scene::{Scene, Stage};
+use super::scene::Scene;
+use super::stage::Stage;
 use super::territory::Ground;
 use crate::pyframes::{self, Function, Woven};
 use crate::recording::{FrameKind, Node, Stack, StackId, Thread};

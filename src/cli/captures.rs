@@ -1,6 +1,7 @@
 //! Finds the captures below the folders that a command is given, and reads them as one.
 
 use super::capture_folder::is_rank_folder;
+use crate::common::cause;
 use crate::recording::{self, FILE_NAME, Recording};
 use anyhow::{Result, bail};
 use std::fs;
@@ -55,7 +56,7 @@ pub fn read(files: &[PathBuf]) -> Result<Recording> {
     if merged.processes.is_empty() {
         return Err(errors.remove(0));
     }
-    let cause = |error: &anyhow::Error| format!("{error:#}").lines().next().unwrap_or_default().to_owned();
+
     merged.warnings.extend(errors.iter().map(|error| format!("A capture is left out: {}.", cause(error))));
     Ok(merged)
 }

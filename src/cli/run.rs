@@ -7,6 +7,7 @@ use super::terminal::{Stream, tell};
 use super::watch::{Threshold, WATCHING, Watcher};
 use super::{attach, conclusion};
 use crate::capture::{self, Start};
+use crate::common::cause;
 use crate::recording::{Identity, Recording};
 use crate::target::launch;
 use anyhow::{Result, anyhow, ensure};
@@ -77,10 +78,7 @@ fn record(arguments: &Arguments, Job { pid, gate }: Job, program: &Path) -> Resu
     let title = Identity { name, command: words, python: Some(Default::default()), ..Identity::default() }.title();
     let wanted = arguments.folder.for_own_rank();
     let (folder, mut writer) = CaptureFolder::claim(&wanted, &title, pid).or_else(|error| {
-        tell(&format!(
-            "memattach: {}. Trying a new folder instead.",
-            error.to_string().lines().next().unwrap_or_default()
-        ));
+        tell(&format!("memattach: {}. Trying a new folder instead.", cause(&error)));
         CaptureFolder::claim(&wanted.in_new_folder(), &title, pid)
             .map_err(|error| attach::with_state(error, "The job runs unrecorded."))
     })?;

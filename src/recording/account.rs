@@ -90,6 +90,13 @@ pub enum Origin {
     Unknown,
 }
 
+impl Origin {
+    /// Whether its paths are Python's own names.
+    pub fn is_named(self) -> bool {
+        matches!(self, Self::User | Self::Library)
+    }
+}
+
 /// One step of a path such as `app.CACHE['users']`. Its figures include those of the steps below it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Holder {
@@ -169,6 +176,11 @@ impl Account {
     /// From the holder itself up to the start of its path.
     pub fn ancestry(&self, holder: HolderId) -> impl Iterator<Item = HolderId> {
         std::iter::successors(Some(holder), |&id| self.holders[id as usize].parent)
+    }
+
+    /// The holders right below a module or a frame.
+    pub fn variables(&self) -> impl Iterator<Item = HolderId> {
+        (0..self.holders.len() as HolderId).filter(|&id| self.ancestry(id).count() == 2)
     }
 
     pub fn path(&self, holder: HolderId) -> String {

@@ -176,6 +176,11 @@ impl Recording {
         Ok(())
     }
 
+    /// False if every process was only read.
+    pub fn was_recorded(&self) -> bool {
+        self.processes.iter().any(Process::was_recorded)
+    }
+
     /// The fewest records that make this recording.
     pub fn to_records(&self) -> Vec<Record> {
         let mut records =

@@ -131,6 +131,18 @@ impl Process {
         !matches!(self.ending, Some(Ending::Inspected | Ending::Dumped))
     }
 
+    /// The one that it died of.
+    pub fn signal(&self) -> Option<i32> {
+        self.events.iter().find_map(|(_, event)| if let Event::Signal(signal) = event { Some(*signal) } else { None })
+    }
+
+    /// When `watch` captured it, and why.
+    pub fn triggers(&self) -> impl Iterator<Item = (u64, &str)> {
+        self.events
+            .iter()
+            .filter_map(|(at, event)| if let Event::Trigger(why) = event { Some((*at, why.as_str())) } else { None })
+    }
+
     pub fn rss_peak(&self) -> u64 {
         self.course.highest().max(self.progress.rss_start).max(self.progress.rss_end).max(self.progress.rss_high)
     }

@@ -73,9 +73,8 @@ pub fn fully(screen: &mut Screen, process: &Process, account: &Account) {
     row(screen, small.iter().fold(0, |sum, (_, size)| size.saturating_add(sum)), &rest);
     asides(account).iter().for_each(|aside| screen.say("", aside, FAINT));
 
-    let is_variable =
-        |id: &HolderId| account.ancestry(*id).count() == 2 && account.holders[*id as usize].bytes >= total / 200;
-    let mut variables: Vec<HolderId> = (0..account.holders.len() as HolderId).filter(is_variable).collect();
+    let mut variables: Vec<HolderId> =
+        account.variables().filter(|&id| account.holders[id as usize].bytes >= total / 200).collect();
     variables.sort_by_key(|&id| std::cmp::Reverse(account.holders[id as usize].bytes));
     if !variables.is_empty() {
         screen.say("", "The largest variables", BOLD);

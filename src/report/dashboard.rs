@@ -1,8 +1,8 @@
 //! The live view of `memattach top`: the RSS curve, the lines, and the chosen line's stack.
 
 use super::flame_layout::wrap;
+use super::phrases::{overviews, source};
 use super::printable;
-use super::text::{overviews, source};
 use crate::analysis::units::{bytes, time};
 use crate::analysis::{Amount, Analysis, Clock, Rates, Role, Selection};
 use ratatui::Frame;

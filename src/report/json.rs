@@ -1,9 +1,9 @@
 //! `summary.json`. Its keys are a released interface: add, never rename.
 
-use super::text::signal_name;
+use super::phrases::signal_name;
 use crate::analysis::{Amount, Analysis, Finding, Selection, Site, part_names, role_names};
 use crate::recording::{
-    Account, DeviceIndex, Ending, Event, Frame, FrameKind, Holder, HolderId, Origin, Part, Process, Tally,
+    Account, DeviceIndex, Ending, Frame, FrameKind, Holder, HolderId, Origin, Part, Process, Tally,
 };
 use serde_json::{Value, json};
 
@@ -30,7 +30,7 @@ pub fn render(analysis: &Analysis) -> String {
         "odd_rank": analysis.odd_rank().map(|(index, message)| json!({"rank": processes[index].identity.rank, "message": message})),
         "processes": processes.iter().enumerate().map(|(index, process)| describe(analysis, index, process)).collect::<Value>(),
         "findings": analysis.findings.iter().map(|found| finding(analysis, found)).collect::<Value>(),
-        "sampling": processes.iter().any(Process::was_recorded).then_some(sampling),
+        "sampling": analysis.recording.was_recorded().then_some(sampling),
         "warnings": analysis.warnings,
     }))
 }
@@ -87,11 +87,7 @@ fn view(analysis: &Analysis, index: usize, selection: Selection) -> Value {
 
 fn describe(analysis: &Analysis, index: usize, process: &Process) -> Value {
     let identity = &process.identity;
-    let events = || process.events.iter().map(|(time_ms, event)| (*time_ms as f64 / 1000.0, event));
-    let triggers = events().filter_map(|(seconds, event)| match event {
-        Event::Trigger(reason) => Some(json!({"seconds": seconds, "reason": reason})),
-        _ => None,
-    });
+    let triggers = process.triggers().map(|(at, reason)| json!({"seconds": at as f64 / 1000.0, "reason": reason}));
     let threads = process.standing.as_ref().map(|(_, threads)| {
         let frames = |frames: &[Frame]| {
             frames
@@ -123,7 +119,7 @@ fn describe(analysis: &Analysis, index: usize, process: &Process) -> Value {
             Ending::Inspected => "inspection",
             Ending::Dumped => "core",
         }),
-        "signal": events().find_map(|(_, event)| if let Event::Signal(signal) = event { Some(signal_name(*signal)) } else { None }),
+        "signal": process.signal().map(signal_name),
         "limit": process.limit.as_ref().map(|limit| json!({"name": limit.name, "bytes": limit.bytes, "used": limit.used})),
         "triggers": Some(triggers.collect::<Vec<_>>()).filter(|all| !all.is_empty()),
         "rss": {"start": process.progress.rss_start, "peak": process.peak(), "end": process.rss_end()},

@@ -1,7 +1,7 @@
 //! Markdown for a pull request or a CI job's summary.
 
+use super::phrases::{overviews, site_name, small_print, source};
 use super::printable;
-use super::text::{overviews, site_name, small_print, source};
 use crate::analysis::units::bytes;
 use crate::analysis::{Analysis, Selection, part_names};
 

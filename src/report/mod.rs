@@ -11,6 +11,7 @@ mod lines;
 mod markdown;
 pub mod outcomes;
 mod page;
+mod phrases;
 mod pprof;
 mod screen;
 mod speedscope;

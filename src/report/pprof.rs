@@ -76,8 +76,7 @@ impl Profile {
     }
 
     fn location(&mut self, analysis: &Analysis, shown: Shown) -> u64 {
-        let frame =
-            if let Shown::Frame(frame) = shown { Some(&analysis.recording.frames[frame as usize]) } else { None };
+        let frame = analysis.frame(shown);
         let name = self.string(&frame.map_or_else(|| analysis.full_name(shown), |frame| frame.name.clone()));
         let file =
             frame.and_then(|frame| frame.file.as_ref().or(frame.module.as_ref())).map_or(0, |file| self.string(file));

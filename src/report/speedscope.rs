@@ -9,8 +9,7 @@ pub fn render(analysis: &Analysis, selection: &Selection) -> String {
     let (mut frames, mut known) = (Vec::new(), FxHashMap::default());
     let mut index = |shown: Shown| {
         *known.entry(shown).or_insert_with(|| {
-            let frame =
-                if let Shown::Frame(frame) = shown { Some(&analysis.recording.frames[frame as usize]) } else { None };
+            let frame = analysis.frame(shown);
             let (file, line) = (frame.and_then(|it| it.file.as_deref()).map(printable), frame.and_then(|it| it.line));
             frames.push(json!({"name": printable(&analysis.label(shown).text()), "file": file, "line": line}));
             frames.len() - 1

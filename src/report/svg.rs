@@ -4,7 +4,7 @@ use super::escape::markup;
 use super::flame_layout::{
     self, CHARACTER_WIDTH, Content, LINE_HEIGHT, PADDING, Placed, columns_of, is_one_line, wrap,
 };
-use super::text::overviews;
+use super::phrases::overviews;
 use crate::analysis::{Analysis, Role, Selection, Tree, View};
 
 const WIDTH: f64 = 1400.0;

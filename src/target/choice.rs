@@ -90,12 +90,7 @@ pub fn jobs_behind(process: &Process) -> Vec<Candidate> {
 
 /// The processes with `text` in their name or command line, less our own launchers, theirs, and their workers.
 pub fn named(text: &str) -> Vec<Candidate> {
-    let pids = fs::read_dir("/proc")
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    let all: Vec<Candidate> = pids.filter_map(Candidate::read).collect();
+    let all: Vec<Candidate> = super::process::all_pids().into_iter().filter_map(Candidate::read).collect();
     let parent = |pid: &i32| all.iter().find(|other| other.pid == *pid).map(|other| other.parent);
     let ancestry = |pid: i32| std::iter::successors(Some(pid), parent).take(all.len()).collect::<Vec<_>>();
     let ours = ancestry(std::process::id() as i32);

@@ -2,6 +2,7 @@
 
 use super::maps::{self, Mapping};
 use super::{Memory, PAGE};
+use rustc_hash::FxHashMap;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -248,9 +249,24 @@ impl Memory for Process {
     }
 }
 
+pub fn all_pids() -> Vec<i32> {
+    numbered_entries("/proc")
+}
+
+/// Parents come before their children.
 pub fn descendants(pid: i32) -> Vec<i32> {
-    let pairs = remoteprocess::Process::new(pid).and_then(|process| process.child_processes());
-    pairs.unwrap_or_default().into_iter().map(|(child, _parent)| child).collect()
+    let mut children = FxHashMap::<i32, Vec<i32>>::default();
+    for child in all_pids() {
+        let parent = stat_field(format!("/proc/{child}/stat").into(), 4).and_then(|parent| parent.parse().ok());
+        parent.into_iter().for_each(|parent| children.entry(parent).or_default().push(child));
+    }
+    // Each list is taken once, so a PID that was reused meanwhile cannot make a loop.
+    let (mut family, mut visited) = (children.remove(&pid).unwrap_or_default(), 0);
+    while let Some(member) = family.get(visited) {
+        family.extend(children.remove(member).unwrap_or_default());
+        visited += 1;
+    }
+    family
 }
 
 pub fn variable(environment: &[String], name: &str) -> Option<String> {
@@ -278,6 +294,10 @@ pub fn tracer(thread: &Status) -> Option<Refusal> {
 
 /// The main thread comes first.
 fn thread_ids(pid: i32) -> Vec<i32> {
-    let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    numbered_entries(&format!("/proc/{pid}/task"))
+}
+
+fn numbered_entries(folder: &str) -> Vec<i32> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
 }

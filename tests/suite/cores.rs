@@ -69,7 +69,10 @@ fn our_core_of_pytorch_agrees_with_the_live_process_with_pystack_and_with_gdb() 
         stacks.sort();
     }
     assert!(ours == theirs && ours.len() == 2, "{ours:#?} {said}");
-    let backtrace = run(Command::new("gdb").args(["-batch", "-nx", "-ex", "bt"]).arg(python_with_torch()).arg(&path));
+    // Reading PyTorch's symbols would take it most of a minute.
+    let mut gdb = Command::new("gdb");
+    gdb.args(["-batch", "-nx", "-iex", "set auto-solib-add off", "-ex", "sharedlibrary libc.so", "-ex", "bt"]);
+    let backtrace = run(gdb.arg(python_with_torch()).arg(&path));
     assert!(
         backtrace.contains("Py_BytesMain")
             && functions(&core.process()["threads"][0], false).contains(&"Py_BytesMain".into()),

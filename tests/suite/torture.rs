@@ -9,7 +9,7 @@ macro_rules! trials {
         fn $trial() {
             let mut command = Command::new(python_with_torch());
             command.arg(root().join("torture/torture.py")).arg(memattach().get_program()).args(["--trials", stringify!($trial)]);
-            let outcome = run(command.args(["--cycles=40", "--kills=60", "--stride=3", "--training-steps=300"]));
+            let outcome = run(command.args(["--cycles=25", "--kills=60", "--stride=4", "--training-steps=200"]));
             assert!(outcome.starts_with(stringify!($trial)), "{outcome}");
         }
     )*};

@@ -53,13 +53,12 @@ pub fn holder_of(account: &Account, stacks: &[StackId]) -> Option<HolderId> {
 }
 
 pub fn named_holder_of(account: &Account, stacks: &[StackId]) -> Option<HolderId> {
-    holder_of(account, stacks)
-        .filter(|&id| matches!(account.holders[id as usize].origin, Origin::User | Origin::Library))
+    holder_of(account, stacks).filter(|&id| account.holders[id as usize].origin.is_named())
 }
 
 /// The variables that are large by `weight`, each narrowed down to its part that matters.
 fn large(account: &Account, least: f64, weight: fn(&Holder) -> u64) -> impl Iterator<Item = HolderId> {
-    let tops = children(account, None).filter(|(_, top)| matches!(top.origin, Origin::User | Origin::Library));
+    let tops = children(account, None).filter(|(_, top)| top.origin.is_named());
     let variables = tops
         .flat_map(|(top, _)| children(account, Some(top)))
         .filter(move |(_, holder)| weight(holder) as f64 >= least);

@@ -92,7 +92,7 @@ impl Case<'_> {
         let filling = || holdings::largest_reservation(account).filter(|_| self.is_mostly(FrameKind::FirstTouch));
         let Some(id) = holdings::holder_of(account, &self.site.stacks).or_else(filling) else { return (finding, None) };
         let holder = &account.holders[id as usize];
-        if matches!(holder.origin, Origin::User | Origin::Library) {
+        if holder.origin.is_named() {
             finding.holder = Some(id);
             finding.message += &format!(" It is kept by {}.", holdings::describe(account, id));
             finding.facts.extend(holdings::facts(account, id));
@@ -125,10 +125,15 @@ impl Case<'_> {
         // We never see blocks from before the recording being freed, so a full cache that turns over looks like a
         // leak. Only RSS tells them apart.
         if patient.rss.lasting_rise() < (0.3 * self.trend.lasting_rise()).max(SMALLEST_PROBLEM) {
-            let message =
-                format!("{facts}, but the process has not grown to match: its blocks take the place of older ones.");
+            let message = format!(
+                "{facts}, but the process has not grown to match: its blocks take the place of older ones, or fill memory that was free."
+            );
             let advice = "That is how a full cache looks. If it is no cache, record for longer and see whether RSS starts to rise.";
-            return Some(note(message, advice).0);
+            let place = patient.place(self.index);
+            let headline = format!(
+                "{place} keeps adding blocks without making the process larger: a full cache, or a leak into free memory."
+            );
+            return Some(Finding { headline: Some(headline), ..note(message, advice).0 });
         }
         let is_first_touch = self.is_mostly(FrameKind::FirstTouch);
         let how =

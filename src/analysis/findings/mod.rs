@@ -4,12 +4,15 @@ mod deaths;
 mod gpu;
 mod holdings;
 mod lines;
+mod verdict;
 mod whole;
 
+pub use verdict::verdict;
+
 use super::trend::Trend;
-use super::units::{bytes, time};
 use super::{Amount, Analysis, Selection, Site};
 use crate::recording::{DeviceIndex, Ending, FrameId, HolderId, Process, StackId};
+use std::collections::{BTreeMap, BTreeSet};
 
 const MIB: f64 = 1048576.0;
 const SMALLEST_HOLDING: f64 = 16.0 * MIB;
@@ -211,11 +214,16 @@ pub fn of(analysis: &Analysis) -> Vec<Finding> {
     let mut findings = merge_alike(analysis, findings);
     findings.extend(gpu::borrowed(analysis));
     findings.sort_by(order);
-    let mut previous = (None, 0);
+    thin_out(findings)
+}
+
+/// Keeps the first few of each rank, and the first of every kind, which a budget may ask for.
+fn thin_out(mut findings: Vec<Finding>) -> Vec<Finding> {
+    let (mut counts, mut kinds) = (BTreeMap::new(), BTreeSet::new());
     findings.retain(|finding| {
-        let rank = Some(finding.rank());
-        previous = (rank, if previous.0 == rank { previous.1 + 1 } else { 1 });
-        previous.1 <= if finding.severity == Severity::Problem { MOST_PROBLEMS } else { MOST_NOTES }
+        let count = counts.entry(finding.rank()).and_modify(|count| *count += 1).or_insert(1);
+        let is_first_of_its_kind = kinds.insert((finding.kind, finding.severity));
+        is_first_of_its_kind || *count <= if finding.severity == Severity::Problem { MOST_PROBLEMS } else { MOST_NOTES }
     });
     findings
 }
@@ -250,36 +258,15 @@ fn merge_alike(analysis: &Analysis, findings: Vec<Finding>) -> Vec<Finding> {
     groups.into_iter().map(merge).collect()
 }
 
-pub fn verdict(analysis: &Analysis) -> String {
-    let (processes, first) = (&analysis.recording.processes, analysis.findings.first());
-    let headline = first.and_then(|finding| finding.headline.clone());
-    if let Some(headline) =
-        headline.clone().filter(|_| first.is_some_and(|finding| finding.severity == Severity::Problem))
-    {
-        return headline;
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn larger_notes_do_not_crowd_out_another_kind() {
+        let kinds = [[Kind::Held; 5], [Kind::Spike; 5]].concat();
+        let findings = kinds.into_iter().map(|kind| Finding::note(kind, 0, MIB, String::new(), "")).collect();
+        let kept: Vec<Kind> = thin_out(findings).iter().map(|finding| finding.kind).collect();
+        assert_eq!(kept, [Kind::Held, Kind::Held, Kind::Held, Kind::Spike]);
     }
-    if !processes.iter().any(Process::was_recorded) {
-        let size = bytes(analysis.footprint() as f64);
-        return headline.unwrap_or_else(|| {
-            format!("Nothing stands out in its {size}: no single holder is large, and little is kept free.")
-        });
-    }
-    let length = time(analysis.quality.elapsed_ms);
-    let rise: f64 = processes.iter().map(|process| Trend::of_rss(process).lasting_rise()).sum();
-    let held: f64 = analysis.ranked_sites(&Selection::LIVE).iter().map(|(_, amount)| amount.bytes).sum();
-    let is_whole_life = processes.iter().any(|process| process.identity.missed_ms == 0);
-    let course = match () {
-        _ if rise > SMALLEST_HOLDING && held < 0.5 * rise && headline.is_none() && !is_whole_life => format!(
-            "Memory rose by {} in {length}, but allocations explain only {} of that. The rest is older blocks being \
-             filled, or memory that the allocator keeps.",
-            bytes(rise),
-            bytes(held)
-        ),
-        _ if rise > SMALLEST_HOLDING && !is_whole_life => {
-            format!("Memory rose by {} in {length}, but no line is growing steadily.", bytes(rise))
-        }
-        _ if analysis.quality.samples == 0 && headline.is_none() => analysis.why_empty(),
-        _ => format!("No leak was seen in {length}."),
-    };
-    [Some(course), headline].into_iter().flatten().collect::<Vec<_>>().join(" ")
 }

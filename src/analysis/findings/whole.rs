@@ -4,7 +4,7 @@ use super::{Finding, Kind, MIB, Patient, SMALLEST_HOLDING};
 use crate::analysis::trend::Trend;
 use crate::analysis::units::{bytes, time};
 use crate::analysis::{Selection, Site};
-use crate::recording::{FrameKind, Part, Split};
+use crate::recording::{FrameKind, Part, Split, StackId};
 
 const SMALLEST_RISE: f64 = 8.0 * MIB;
 const SMALLEST_SPIKE: f64 = 64.0 * MIB;
@@ -44,12 +44,23 @@ fn rise(patient: &Patient, figure: fn(&Split) -> u64) -> (f64, bool) {
     (trend.last(), trend.is_growing())
 }
 
+fn sampled_through(patient: &Patient, kind: FrameKind) -> Trend {
+    let ends_so = |&(site, &stack): &(&Site, &StackId)| site.allocator(patient.analysis.recording, stack).kind == kind;
+    let stacks = patient.sites.iter().flat_map(|&(_, site)| site.stacks.iter().map(move |stack| (site, stack)));
+    let stacks: Vec<StackId> = stacks.filter(ends_so).map(|(_, &stack)| stack).collect();
+    Trend::of_groups(patient.process, &[&stacks]).remove(0)
+}
+
 fn site_through(patient: &Patient, kind: FrameKind) -> Option<usize> {
     patient.largest_site(|site| site.held_through(patient.analysis.recording, kind)).map(|(site, _)| site)
 }
 
 fn copies(patient: &Patient) -> Option<Finding> {
     let (copied, is_rising) = rise(patient, |split| split.copied);
+    // A large process is read too seldom for a short recording to show a trend, but its page faults do show one.
+    let sampled = sampled_through(patient, FrameKind::CopyOnWrite);
+    let (copied, is_rising) =
+        if is_rising || !sampled.is_growing() { (copied, is_rising) } else { (copied.max(sampled.last()), true) };
     let (size, length, site) =
         (bytes(copied), time(patient.process.progress.elapsed_ms), site_through(patient, FrameKind::CopyOnWrite));
     let message = format!(

@@ -185,6 +185,6 @@ impl Outline {
     }
 
     pub fn is_live(&self, id: Id) -> bool {
-        matches!(self.holders[self.holder_of(id)].origin, Origin::User | Origin::Library)
+        self.holders[self.holder_of(id)].origin.is_named()
     }
 }

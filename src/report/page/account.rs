@@ -5,7 +5,7 @@ use crate::analysis::{Analysis, part_names, role_names};
 use crate::recording::{Account, Process, Tally};
 use crate::report::account::{asides, heading, thread_title};
 use crate::report::escape::markup;
-use crate::report::text::overview;
+use crate::report::phrases::overview;
 
 /// The others are in `summary.json`.
 const ACCOUNTS_SHOWN: usize = 8;

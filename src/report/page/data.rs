@@ -60,8 +60,7 @@ impl Paths {
         if let Some(&known) = self.by_frame.get(&(shown, is_exact)) {
             return known;
         }
-        let source =
-            if let Shown::Frame(id) = shown { analysis.recording.frames[id as usize].source.as_deref() } else { None };
+        let source = analysis.source(shown);
         let label = self.add_label(analysis.label(shown), analysis.full_name(shown), source.unwrap_or(""), is_exact);
         self.by_frame.insert((shown, is_exact), label);
         label

@@ -1,8 +1,8 @@
 //! The cards at the top of the page. They need no script.
 
-use crate::analysis::{Analysis, Finding, Label, Role, Selection, Severity, Shown, Site, View};
+use crate::analysis::{Analysis, Finding, Label, Role, Selection, Severity, Site, View};
 use crate::report::escape::markup;
-use crate::report::text::source;
+use crate::report::phrases::source;
 use clap::ValueEnum;
 
 /// Notes beyond this many cards wait behind a click.
@@ -58,11 +58,8 @@ pub fn step(label: &Label, source: Option<&str>) -> String {
 }
 
 fn stack(analysis: &Analysis, finding: &Finding, site: &Site) -> String {
-    let source = |shown| {
-        if let Shown::Frame(frame) = shown { analysis.recording.frames[frame as usize].source.as_deref() } else { None }
-    };
     let frames = analysis.fold(&finding.frames(analysis));
-    let steps: String = frames.into_iter().map(|shown| step(&analysis.label(shown), source(shown))).collect();
+    let steps: String = frames.into_iter().map(|shown| step(&analysis.label(shown), analysis.source(shown))).collect();
     let link = link(
         page(analysis, finding),
         &finding.selection,

@@ -6,8 +6,8 @@ mod devices;
 mod findings;
 
 use super::escape::markup;
+use super::phrases::{overviews, small_print};
 use super::svg::{self, HOW_TO_READ, HOW_TO_READ_HOLDERS, colour};
-use super::text::{overviews, small_print};
 use crate::analysis::{Analysis, Selection, Severity};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Map, Value, json};

@@ -239,12 +239,10 @@ mod tests {
     use std::os::unix::fs::FileExt;
 
     fn notes() -> Notes {
-        let libc = maps::parse(&std::fs::read("/proc/self/maps").unwrap())
-            .into_iter()
-            .find(|it| it.path.ends_with("libc.so.6"))
-            .unwrap();
-        let (files, auxiliary) =
-            (vec![(0x10000..0x11000, 0, libc.path)], vec![libc::AT_RANDOM, 0x20800, libc::AT_ENTRY, 0x10010]);
+        let (files, auxiliary) = (
+            vec![(0x10000..0x11000, 0, crate::testing::libc_path())],
+            vec![libc::AT_RANDOM, 0x20800, libc::AT_ENTRY, 0x10010],
+        );
         Notes {
             pid: 7,
             parent: 1,

@@ -1,0 +1,91 @@
+//! The looks at a process while it is recorded: at a trigger, at a CUDA OOM, and at the end.
+
+use super::house::{House, Member};
+use super::inspection::with_caveat;
+use super::scribe::Outlet;
+use super::stage::Stage;
+use super::standing::Stackreader;
+use crate::common::locked;
+use crate::heap::Samples;
+use crate::probe::channel::Hold;
+use crate::recording::{Account, DeviceIndex, DeviceUpdate, Event, Shortage, TraceEntry, Update};
+
+/// A further process with less memory of its own is accounted for without its objects, which are mostly its parent's.
+const SMALLEST_OWN: u64 = 96 << 20;
+
+/// `None` if the process is gone.
+fn account_of(stage: &Stage, samples: Samples, wants_objects: bool, house: &House) -> Option<Account> {
+    let _turn = locked(&house.account_turn);
+    let (scene, process, time_ms) = (stage.scene(), &stage.target.process, stage.elapsed_ms());
+    let own = || {
+        crate::target::process::Status::from_file(process.path("smaps_rollup"))
+            .map_or(u64::MAX, |it| it.bytes("Private_Dirty"))
+    };
+    let is_alone = house.members().iter().filter(|member| member.stage.scene().python.is_some()).count() <= 1;
+    let reads_objects = process.pid == house.root || is_alone || own() >= SMALLEST_OWN;
+    let account = scene.account(samples, wants_objects && reads_objects).ok()?;
+    Some(with_caveat(Account { time_ms, ..account }, stage.is_intact()))
+}
+
+/// The account that ends a process's recording.
+pub fn close(stage: &Stage, samples: Samples, house: &House, outlet: &Outlet) {
+    if let Some(account) = stage.is_intact().then(|| account_of(stage, samples, true, house)).flatten() {
+        outlet.tell(vec![Update::Account(Box::new(account))], Vec::new());
+    }
+}
+
+/// What `watch` takes at a trigger. The quickest comes first, since the process may be about to die.
+pub fn capture(Member { stage, outlet }: &Member, reason: &str, house: &House) {
+    let (scene, process, time_ms) = (stage.scene(), &stage.target.process, stage.elapsed_ms());
+    outlet.tell(vec![Update::Event(time_ms, Event::Trigger(reason.into()))], Vec::new());
+    let mut reader = Stackreader::new(&scene.modules, scene.python.as_deref(), process.started());
+    let tell_stacks = |stacks: Vec<_>| {
+        outlet.tell(Vec::from_iter((!stacks.is_empty()).then_some(Update::Standing(time_ms, stacks))), Vec::new())
+    };
+    tell_stacks(reader.python_only());
+    // Where no probes could be planted, a stop may not be safe either.
+    if stage.has_probes() {
+        tell_stacks(reader.of_live(process));
+    }
+    drop(reader);
+    let samples = stage.ask_for_samples();
+    let account = house.options.accounts.then(|| account_of(stage, samples, true, house)).flatten();
+    // A whole account from before is worth more than one that its death has cut short.
+    let account = account.filter(|_| process.has_memory());
+    outlet.tell(Vec::from_iter(account.map(|account| Update::Account(Box::new(account)))), Vec::new());
+    outlet.flush();
+}
+
+/// Takes the state of a device whose allocator is about to throw, and then lets it.
+pub fn capture_shortage(
+    Member { stage, outlet }: &Member,
+    (index, request): (DeviceIndex, TraceEntry),
+    names_tensors: bool,
+    house: &House,
+) {
+    let reads_objects = names_tensors && house.options.accounts;
+    let account = account_of(stage, stage.ask_for_samples(), reads_objects, house);
+    let is_unchanged = stage.channel.is_holding(Hold::Shortage);
+    stage.channel.hold(Hold::Shortage, false);
+    let device = account
+        .iter()
+        .flat_map(|account| &account.devices)
+        .find(|device| device.index == index)
+        .filter(|_| is_unchanged);
+    let shortage = device.map(|device| DeviceUpdate::Shortage(Box::new(Shortage { request, account: device.clone() })));
+    let mut updates = Vec::from_iter(shortage.map(|shortage| Update::Device(index, shortage)));
+    updates.extend(
+        house
+            .options
+            .triggers
+            .is_some()
+            .then(|| Update::Event(request.time_ms, Event::Trigger(shortage_reason(index)))),
+    );
+    updates.extend(account.filter(|_| reads_objects).map(|account| Update::Account(Box::new(account))));
+    outlet.tell(updates, Vec::new());
+    outlet.flush();
+}
+
+pub fn shortage_reason(index: DeviceIndex) -> String {
+    format!("cuda:{index} ran out of memory")
+}
