@@ -3,6 +3,8 @@
 use crate::recording::{Process, StackId};
 use rustc_hash::FxHashMap;
 
+const SHORTEST_SPAN: usize = 16;
+
 /// Values at even steps through a recording.
 #[derive(Clone, Debug, Default)]
 pub struct Trend(pub Vec<f64>);
@@ -77,11 +79,22 @@ impl Trend {
         let goes_on =
             rises.len() >= 3 && self.rising_share() >= 1.0 - (rises[rises.len() - 1] + 2) as f64 / self.0.len() as f64;
         let only_rises = self.deepest_fall() <= 0.25 * end && end - self.high(0.0, 0.7) >= 0.08 * end;
-        // Temporaries of the same line may ride on top of a leak, so look at the floor too.
+        // A line may start late, such as a training loop after its imports. Less time is weaker evidence, so ask for more.
+        let since_start = Self(self.0.iter().copied().skip_while(|&value| value == 0.0).collect());
+        let rises_since_start = since_start.0.len() >= SHORTEST_SPAN && since_start.has_rising_floor(0.5);
+        end > 0.0 && goes_on && (only_rises || self.has_rising_floor(0.15) || rises_since_start)
+    }
+
+    /// Temporaries of the same line may ride on top of a leak. The floor must end at `least` of the last value.
+    fn has_rising_floor(&self, least: f64) -> bool {
         let floors = [0.25, 0.5, 0.75].map(|from| self.low(from, from + 0.25));
-        let floor_rises =
-            floors.windows(2).all(|pair| pair[1] - pair[0] >= 0.15 * floors[2]) && floors[2] >= 0.15 * end;
-        end > 0.0 && goes_on && (only_rises || (floor_rises && floors[0] > 0.0))
+        floors[0] > 0.0
+            && floors.windows(2).all(|pair| pair[1] - pair[0] >= 0.15 * floors[2])
+            && floors[2] >= least * self.last()
+    }
+
+    pub fn late_rise(&self) -> f64 {
+        self.last() - self.low(0.7, 1.0)
     }
 
     /// How much it rose for good: by its floor, or else above everything in the first half.
@@ -104,6 +117,10 @@ mod tests {
         assert!(grows(|t| (t / 14.0).floor()), "in steps");
         assert!(grows(|t| (t - 50.0).max(0.0)), "from late on");
         assert!(grows(|t| t + 100.0 * (t % 3.0)), "under larger temporaries");
+        assert!(
+            grows(|t| if t < 40.0 { 0.0 } else { t - 39.0 + 8.0 * ((t + 1.0) % 2.0) }),
+            "late, and under temporaries"
+        );
     }
 
     #[test]
@@ -111,6 +128,7 @@ mod tests {
         assert!(!grows(|t| t.min(30.0)), "warm-up");
         assert!(!grows(|t| if t > 55.0 { 9.0 } else { 0.0 }), "one late block");
         assert!(!grows(|t| (t - 44.0).clamp(0.0, 4.0)), "one step of a pipeline");
+        assert!(!grows(|t| if t < 40.0 { 0.0 } else { 9.0 + 8.0 * (t % 2.0) }), "late, and steady under temporaries");
         for period in 2..45 {
             assert!(!grows(|t| t % f64::from(period)), "a saw-tooth of {period}");
         }

@@ -17,6 +17,7 @@ const SAMPLES_PER_HOLDING: f64 = 256.0;
 const SAMPLES_IN_ALL: f64 = 4096.0;
 /// Rates are averaged over about this many seconds.
 const MEMORY: f64 = 3.0;
+const RECENT: f64 = 0.4;
 /// Unspent time that may be saved up, and the debt that surviving blocks may run up, in seconds.
 const MOST_CREDIT: f64 = 0.02;
 const TOLERATED_DEBT: f64 = 0.25;
@@ -43,6 +44,8 @@ pub struct Governor {
     samples: f64,
     new_samples: f64,
     credit: f64,
+    /// Fades with `RECENT`.
+    lately_spent: f64,
     /// Samples a second for each busy stream.
     fair_rate: f64,
     boost: f64,
@@ -60,6 +63,7 @@ impl Governor {
             samples: 10.0,
             new_samples: 0.0,
             credit: MOST_CREDIT,
+            lately_spent: 0.0,
             fair_rate: 20.0,
             boost: 1.0,
             budget: BUDGET,
@@ -98,6 +102,10 @@ impl Governor {
         self.held = (self.held - bytes).max(0.0);
     }
 
+    fn overdraft(&self) -> f64 {
+        (-self.credit - TOLERATED_DEBT).max(0.0)
+    }
+
     fn wanted_gap(&self, flow: &Flow) -> f64 {
         // The newest sample has had no chance to be freed.
         let survived = (flow.held - flow.gap).max(0.0);
@@ -105,8 +113,7 @@ impl Governor {
         // A new stream starts with a little allowance, so that a short burst is seen.
         let allowance = self.fair_rate * self.boost * (flow.seconds + 0.25) + SAMPLES_PER_HOLDING * survival;
         let gap = (flow.freed / allowance).max(flow.held / SAMPLES_PER_HOLDING).max(FINEST_GAP);
-        let overdraft = (-self.credit - TOLERATED_DEBT).max(0.0);
-        (gap * (overdraft / DEBT_PER_DOUBLING).exp2()).max(self.held / SAMPLES_IN_ALL)
+        (gap * (self.overdraft() / DEBT_PER_DOUBLING).exp2()).max(self.held / SAMPLES_IN_ALL)
     }
 
     /// The bytes until the stream's next sample.
@@ -150,6 +157,13 @@ impl Governor {
         self.spent = self.spent * fade + spent;
         self.samples = self.samples * fade + samples;
         self.credit = (self.credit + self.budget * self.boost * elapsed - spent).clamp(-MOST_DEBT, MOST_CREDIT);
+
+        // Once a burst such as a program's imports is over, repaying it from the budget would take a minute.
+        let forgetting = (-elapsed / RECENT).exp();
+        self.lately_spent = self.lately_spent * forgetting + spent;
+        if self.lately_spent < self.budget * RECENT {
+            self.credit += self.overdraft() * (1.0 - forgetting);
+        }
 
         // Quiet streams leave what they do not use to the busy ones.
         let mut claims = 0.0;
@@ -247,5 +261,17 @@ mod tests {
             });
             assert!(covered.count() >= 88, "{size}");
         }
+    }
+
+    #[test]
+    fn a_burst_does_not_blind_what_follows() {
+        let (mut governor, stream) = (Governor::new(), Stream::all().next().unwrap());
+        for _ in 0..100 {
+            (0..50).for_each(|_| _ = governor.sampled(stream, 64));
+            governor.advance(0.02, 0.02);
+        }
+        assert!(governor.overdraft() > 4.0 * DEBT_PER_DOUBLING);
+        (0..200).for_each(|_| governor.advance(0.02, 0.0));
+        assert!(governor.overdraft() < 0.2 * DEBT_PER_DOUBLING);
     }
 }

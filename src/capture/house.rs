@@ -59,8 +59,8 @@ pub struct House<'a> {
     pub options: &'a Options,
     pub deadline: OnceLock<Instant>,
     pub notices: Sender<Notice>,
-    /// Accounts take much memory, so they are taken one at a time.
-    pub account_turn: Mutex<()>,
+    /// Accounts take much memory, so they are taken one at a time. It holds the time spent on small workers' objects.
+    pub account_turn: Mutex<Duration>,
     pub root: i32,
     interrupted: &'a AtomicBool,
     pub is_launch: bool,

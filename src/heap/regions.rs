@@ -1,12 +1,16 @@
 //! Names the memory that no understood allocator hands out: files, shared memory, and libraries' own mappings.
 
 use crate::recording::Part;
+use crate::target::PAGE;
 use crate::target::maps::Mapping;
 use crate::target::modules::{Module, Modules};
 use crate::target::ranges::Ranges;
 use crate::target::reader::{Gentle, Window};
-use std::collections::BTreeMap;
+use rustc_hash::FxHashSet;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
+
+const MOST_BOOK_PAGES: usize = 8192;
 
 pub type Regions = BTreeMap<(Part, String), u64>;
 
@@ -60,33 +64,62 @@ pub fn other_allocator(modules: &Modules, has_glibc: bool) -> Option<String> {
         .map(|module| module.name())
 }
 
-/// Adds the anonymous memory that is `left`, by its name or by the library whose variables point into it.
+/// For each of `mappings`, the library whose variables point into it, or else whose own mappings do.
+fn owners<'a>(memory: Gentle<'a>, left: &Ranges, mappings: &[&Mapping]) -> Vec<Option<&'a Module>> {
+    let (footprint, mut window) = (memory.footprint, Window::new(&memory));
+    let leads_to = |pointer: u64| {
+        let index = mappings.partition_point(|mapping| mapping.range.end <= pointer);
+        let is_free_ground = || left.contains(pointer) || !footprint.present.contains(pointer);
+        (mappings.get(index)?.range.start <= pointer && is_free_ground()).then_some(index)
+    };
+    // The lowest pointer into a mapping decides.
+    let mut claims: Vec<Option<(u64, &Module)>> = vec![None; mappings.len()];
+    let mut targets = BTreeMap::new();
+    for module in memory.modules.iter() {
+        let mut note = |_, pointer: u64| {
+            let Some(index) = leads_to(pointer) else { return };
+            targets.insert(pointer, &**module);
+            if claims[index].is_none_or(|(lowest, _)| pointer < lowest) {
+                claims[index] = Some((pointer, module));
+            }
+        };
+        module.data_ranges().for_each(|range| window.scan(range, &footprint.anonymous, &mut note));
+    }
+    // A private allocator's variables lead only to its books, and those to the pages that it hands out.
+    let mut owners: Vec<_> = claims.into_iter().map(|claim| Some(claim?.1)).collect();
+    let mut pending: VecDeque<(u64, &Module)> = targets.into_iter().collect();
+    let mut seen = FxHashSet::default();
+    while let Some((pointer, module)) = pending.pop_front().filter(|_| seen.len() < MOST_BOOK_PAGES) {
+        let page = pointer - pointer % PAGE;
+        if left.contains(page) && seen.insert(page) {
+            window.scan(page..page + PAGE, &footprint.anonymous, |_, pointer| {
+                let Some(index) = leads_to(pointer) else { return };
+                owners[index].get_or_insert(module);
+                // What it hands out starts a page. Its books are what else it points to.
+                if !pointer.is_multiple_of(PAGE)
+                    && pending.len() < MOST_BOOK_PAGES
+                    && !seen.contains(&(pointer - pointer % PAGE))
+                {
+                    pending.push_back((pointer, module));
+                }
+            });
+        }
+    }
+    owners
+}
+
+/// Adds the anonymous memory that is `left`, by its name or by the library that has mapped it.
 pub fn add_leftovers(memory: Gentle, left: &Ranges, allocator: Option<&str>, regions: &mut Regions) {
     let mappings: Vec<&Mapping> =
         memory.footprint.mappings.iter().filter(|it| left.bytes_in(it.range.clone()) > 0).collect();
-    // For each, the offset of the lowest pointer into it, and whose that is.
-    let mut owners: Vec<Option<(u64, &Module)>> = vec![None; mappings.len()];
-    let mut window = Window::new(&memory);
-    for module in memory.modules.iter().filter(|_| allocator.is_none()) {
-        let mut note = |_, pointer: u64| {
-            let index = mappings.partition_point(|mapping| mapping.range.end <= pointer);
-            let is_free_ground = || left.contains(pointer) || !memory.footprint.present.contains(pointer);
-            if mappings.get(index).is_some_and(|it| it.range.start <= pointer)
-                && is_free_ground()
-                && owners[index].is_none_or(|(lowest, _)| pointer < lowest)
-            {
-                owners[index] = Some((pointer, module));
-            }
-        };
-        module.data_ranges().for_each(|range| window.scan(range, &memory.footprint.anonymous, &mut note));
-    }
+    let owners = if allocator.is_none() { owners(memory, left, &mappings) } else { vec![None; mappings.len()] };
     for (mapping, owner) in mappings.into_iter().zip(owners) {
         let (path, bytes) = (mapping.path.to_string_lossy(), left.bytes_in(mapping.range.clone()));
         match (path.strip_prefix("[anon:"), allocator, owner) {
             (Some(name), ..) => add(regions, Part::LibraryMappings, name.trim_end_matches(']'), bytes),
             _ if mapping.executable => add(regions, Part::LibraryMappings, "generated code", bytes),
             (_, Some(allocator), _) => add(regions, Part::OtherAllocator, allocator, bytes),
-            (_, _, Some((_, module))) => add(regions, Part::LibraryMappings, module.name(), bytes),
+            (_, _, Some(module)) => add(regions, Part::LibraryMappings, module.name(), bytes),
             _ => add(regions, Part::Unexplained, "", bytes),
         }
     }

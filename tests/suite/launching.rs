@@ -19,6 +19,13 @@ fn processes(summary: &Value) -> &[Value] {
     summary["processes"].as_array().unwrap()
 }
 
+/// Children are found a moment after the recording has begun.
+fn await_members(recorder: &Recorder, pids: &[Value]) {
+    let report = || memattach().arg("report").arg(recorder.path()).args(["--format", "json"]).output().unwrap().stdout;
+    let has_all = |summary: Value| pids.iter().all(|pid| processes(&summary).iter().any(|it| it["pid"] == *pid));
+    while !serde_json::from_slice(&report()).is_ok_and(has_all) {}
+}
+
 #[test]
 fn a_job_is_recorded_through_wrappers_from_its_start_to_before_its_teardown() {
     let folder = tempfile::tempdir().unwrap();
@@ -80,11 +87,7 @@ fn workers_of_every_kind_are_in_one_report() {
     let recorder = Recorder::attach(program.pid);
     program.order("start_workers()");
     let workers = program.evaluate("[worker.pid for worker in kept]");
-    let report = || memattach().arg("report").arg(recorder.path()).args(["--format", "json"]).output().unwrap().stdout;
-    let has_all = |summary: Value| {
-        workers.as_array().unwrap().iter().all(|pid| processes(&summary).iter().any(|it| it["pid"] == *pid))
-    };
-    while !serde_json::from_slice(&report()).is_ok_and(has_all) {}
+    await_members(&recorder, workers.as_array().unwrap());
     fs::write(go, "").unwrap();
     program.order("[worker.join() for worker in kept]");
     let capture = recorder.interrupt();
@@ -165,4 +168,21 @@ fn attaching_late_touches_nothing_until_the_address_space_runs_short() {
     program.order("hold(); spare = bytes(880 << 20)");
     assert!(watcher.await_message("Captured").contains("ulimit -v"));
     watcher.finish().entry("holders", "path", "__main__.kept");
+}
+
+#[test]
+fn a_small_worker_gets_its_holder_named_and_an_inspection_points_to_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let go = folder.path().join("go");
+    let mut program = Program::start(Command::new(python("3.12")).arg(fixture("family.py")).arg(&go));
+    program.order("start_server()");
+    let worker = program.evaluate("kept[0].pid");
+    assert!(inspect(&program, &[]).warnings().contains(&format!("memattach inspect {worker}")));
+    let recorder = Recorder::attach(program.pid);
+    await_members(&recorder, std::slice::from_ref(&worker));
+    fs::write(go, "").unwrap();
+    program.order("kept[1].wait()");
+    let capture = recorder.interrupt();
+    let own = processes(&capture.summary).iter().find(|process| process["pid"] == worker).unwrap();
+    assert!(own["holders"].to_string().contains("__main__.kept"), "{}", capture.text);
 }

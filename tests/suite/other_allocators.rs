@@ -69,5 +69,6 @@ fn libraries_with_private_allocators() {
         let capture = record(&mut program, |program| program.order(&format!("in_{library}()")));
         assert_near(capture.live().measure_all(), 256.0 * MIB, &format!("{library} on {pool}: {}", capture.text));
         assert!(capture.live().calls_only().bytes_in(&format!("in_{library}")) > 128.0 * MIB, "{}", capture.text);
+        assert!(capture.figure("account/unexplained") <= 0.02 * capture.figure("rss/end"), "{}", capture.text);
     }
 }

@@ -21,6 +21,8 @@ const SCATTERED_ADVICE: &str = "It lies scattered between live blocks, so it can
 
 /// A holder stands for its one part that has this much of it.
 const DOMINANT: f64 = 0.8;
+/// Their parts are nothing that a user would know.
+const INDIVISIBLE: [&str; 2] = ["DataFrame", "Series"];
 const SMALLEST_RETAINED: f64 = 32.0 * MIB;
 
 fn children(account: &Account, parent: Option<HolderId>) -> impl Iterator<Item = (HolderId, &Holder)> {
@@ -31,7 +33,9 @@ fn children(account: &Account, parent: Option<HolderId>) -> impl Iterator<Item =
 fn narrowed(account: &Account, start: HolderId, share: f64, weight: impl Fn(HolderId) -> u64) -> HolderId {
     let whole = weight(start) as f64;
     let next = |&id: &HolderId| {
-        children(account, Some(id)).map(|(child, _)| child).find(|&child| weight(child) as f64 >= share * whole)
+        let parts = children(account, Some(id))
+            .filter(|_| !INDIVISIBLE.contains(&account.holders[id as usize].type_name.as_str()));
+        parts.map(|(child, _)| child).find(|&child| weight(child) as f64 >= share * whole)
     };
     std::iter::successors(Some(start), next).last().unwrap_or(start)
 }

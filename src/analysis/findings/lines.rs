@@ -11,7 +11,9 @@ use crate::recording::{FrameKind, Holder, Origin, StackId};
 const SMALLEST_GROWTH: f64 = MIB;
 /// RSS wanders by about this much anyway, and the probes' own tables count towards it.
 const SMALLEST_PROBLEM: f64 = 2.0 * MIB;
-/// Every program grows while it starts.
+/// A line that explains less of the growth must not lead the reader away from the rest.
+const SMALLEST_PART: f64 = 0.02;
+/// Every program grows while it starts, and so does each step of a script.
 const START_UP_SECONDS: f64 = 3.0;
 const FEWEST_BLOCKS: u64 = 8;
 const SLOWEST_CHURN_PER_SECOND: f64 = 50.0 * MIB;
@@ -24,6 +26,8 @@ const NATIVE_ADVICE: &str = "No Python object refers to these blocks, so gc.coll
     close() or destroy call in what this line calls.";
 const FILLING_ADVICE: &str = "If it fills a buffer of fixed size, growth ends when that is full: check that the whole buffer fits \
     in memory. If a library manages this memory itself, look for what keeps the line's results.";
+
+const IMPORT_ADVICE: &str = "That is what loading these modules costs, once.";
 
 struct Case<'a> {
     patient: &'a Patient<'a>,
@@ -103,7 +107,8 @@ impl Case<'_> {
     fn growth(&self) -> Option<Finding> {
         let (held, patient) = (self.amount(Selection::LIVE), self.patient);
         let is_sure = held.bytes >= SMALLEST_GROWTH && held.at_least() >= 0.25 * held.bytes;
-        let is_starting = patient.process.identity.missed_ms == 0 && patient.seconds() < START_UP_SECONDS;
+        let is_starting =
+            patient.process.identity.missed_ms == 0 && self.trend.rising_share() * patient.seconds() < START_UP_SECONDS;
         // A few blocks in a short while are one result being built.
         let is_repeated = self.site.blocks(patient.analysis.recording, &Selection::LIVE) >= FEWEST_BLOCKS
             || self.trend.rising_share() >= 0.25;
@@ -134,6 +139,10 @@ impl Case<'_> {
                 "{place} keeps adding blocks without making the process larger: a full cache, or a leak into free memory."
             );
             return Some(Finding { headline: Some(headline), ..note(message, advice).0 });
+        }
+        if self.trend.late_rise() < SMALLEST_PART * patient.rss.late_rise() {
+            let message = format!("{facts}. That is little beside what else the process gained meanwhile.");
+            return Some(note(message, "Look at the larger lines first.").0);
         }
         let is_first_touch = self.is_mostly(FrameKind::FirstTouch);
         let how =
@@ -177,7 +186,11 @@ impl Case<'_> {
         let message = || format!("This line held {} at the end, but is not growing steadily.", self.holding_in_words());
         let finding =
             is_large.then(|| self.note(Kind::Held, Selection::LIVE, held, message(), holdings::HELD_ADVICE))?;
-        Some(if self.is_import() { finding } else { self.with_holder(finding).0 })
+        Some(if self.is_import() {
+            Finding { advice: IMPORT_ADVICE.into(), ..finding }
+        } else {
+            self.with_holder(finding).0
+        })
     }
 
     fn reservation(&self) -> Option<Finding> {

@@ -33,7 +33,9 @@ pub fn verdict(analysis: &Analysis) -> String {
         _ if rise > SMALLEST_HOLDING && !is_whole_life => {
             format!("Memory rose by {} in {length}, but no line is growing steadily.", bytes(rise))
         }
-        _ if first.is_some_and(|finding| finding.kind == Kind::Growth) => format!("RSS did not grow in {length}."),
+        _ if first.is_some_and(|finding| finding.kind == Kind::Growth) && headline.is_some() => {
+            format!("RSS did not grow in {length}.")
+        }
         _ if analysis.quality.samples == 0 && headline.is_none() => analysis.why_empty(),
         _ => format!("No leak was seen in {length}."),
     };

@@ -104,7 +104,7 @@ impl Channel {
 
     /// A channel on which nothing ever arrives, for a recording without probes.
     pub fn unconnected() -> io::Result<Self> {
-        let file = File::from(nix::sys::memfd::memfd_create("unconnected", nix::sys::memfd::MFdFlags::MFD_CLOEXEC)?);
+        let file = crate::sys::memory_file(c"unconnected")?;
         file.set_len(SIZE)?;
         Self::new(file, 0)
     }
