@@ -92,8 +92,8 @@ class Torture:
         command: list[str | Path] = [self.scratch / "victim", str(self.options.seed), self.scratch / "library", *scale]
         return Victim(command, **environment)
 
-    def start(self, victim: Victim, seconds: float, **environment: str) -> subprocess.Popen[str]:
-        command = [self.options.memattach, str(victim.pid), "--duration", str(seconds)]
+    def start(self, victim: Victim, seconds: float, *options: str, **environment: str) -> subprocess.Popen[str]:
+        command = [self.options.memattach, str(victim.pid), "--duration", str(seconds), *options]
         command += ["--overwrite", "-o", self.scratch / "capture"]
         quiet, pipe = subprocess.DEVNULL, subprocess.PIPE
         return subprocess.Popen(command, stdout=quiet, stderr=pipe, text=True, env=os.environ | environment)
@@ -230,16 +230,18 @@ class Torture:
             unobserved.tell()
             expected = unobserved.read()
         with Victim(command) as victim:
-            victim.tell()
             attaches = 0
-            while not victim.has_spoken():
-                recorder = self.start(victim, 0.2)
-                if attaches % 2:
-                    time.sleep(self.random.uniform(0, 0.4))
-                    recorder.kill()
-                recorder.communicate()
-                attaches += 1
-            assert victim.read() == expected and attaches >= 2
+            while attaches < self.options.training_attaches:
+                victim.tell()
+                while not victim.has_spoken():
+                    # An account of PyTorch takes seconds, so most do without.
+                    recorder = self.start(victim, 0.2, *([] if attaches % 16 == 4 else ["--no-account"]))
+                    if attaches % 2:
+                        time.sleep(self.random.uniform(0, 0.4))
+                        recorder.kill()
+                    recorder.communicate()
+                    attaches += 1
+                assert victim.read() == expected, "the weights differ"
         return f"weights equal bit for bit after {attaches} attaches, half of them killed"
 
 
@@ -254,6 +256,7 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=1000)
     parser.add_argument("--stride", type=int, default=1, help="kill at every this many steps")
     parser.add_argument("--training-steps", type=int, default=1500)
+    parser.add_argument("--training-attaches", type=int, default=200, help="train again until there were this many")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         torture = Torture(options, Path(scratch))

@@ -11,6 +11,8 @@ const BUDGET: f64 = 0.004;
 /// What a sample costs after its thread has gone on, in seconds.
 const AFTERWORK: f64 = 15e-6;
 const FINEST_GAP: f64 = 65536.0;
+/// No sample stands for more bytes than this, or its own.
+const MOST_STOOD_FOR: f64 = 1e12;
 /// A stream's gap is at least its held bytes divided by this. That knows their total to about ±9%.
 const SAMPLES_PER_HOLDING: f64 = 256.0;
 /// The same for the whole process, which bounds the table of live samples.
@@ -89,9 +91,19 @@ impl Governor {
         let flow = self.flow(stream);
         flow.samples += 1.0;
         let scale = -1.0 / (-(size.max(1) as f64) / flow.gap).exp_m1();
+        let scale = scale.min(MOST_STOOD_FOR / size.max(1) as f64).max(1.0);
         flow.held += scale * size as f64;
         self.held += scale * size as f64;
         scale
+    }
+
+    /// A loop of failed calls must not wait every time, so they count as churn. But one absurd size must not widen
+    /// the gap at once: that would blind the stream, and inflate a sample that another thread has on its way.
+    pub fn failed(&mut self, stream: Stream, size: u64) {
+        self.new_samples += 1.0;
+        let flow = self.flow(stream);
+        flow.samples += 1.0;
+        flow.freed += (size as f64).clamp(flow.gap, 4.0 * flow.gap);
     }
 
     /// `bytes` is the freed size times its sample's scale.
@@ -273,5 +285,17 @@ mod tests {
         assert!(governor.overdraft() > 4.0 * DEBT_PER_DOUBLING);
         (0..200).for_each(|_| governor.advance(0.02, 0.0));
         assert!(governor.overdraft() < 0.2 * DEBT_PER_DOUBLING);
+    }
+
+    #[test]
+    fn one_absurd_request_changes_little_and_a_loop_of_them_is_thinned_out() {
+        let (mut governor, stream) = (Governor::new(), Stream(0));
+        let mut fail = || {
+            governor.failed(stream, 1 << 50);
+            governor.next_countdown(stream);
+            governor.flow(stream).gap
+        };
+        assert!(fail() <= 4.0 * FINEST_GAP);
+        assert!((0..200).any(|_| fail() > (1u64 << 52) as f64));
     }
 }

@@ -142,8 +142,8 @@ impl<'a> Ledger<'a> {
             self.close_epoch(before);
         }
         // Growth that will end in a kill may not leave a second.
-        let high = self.progress.rss_end.max(self.stage.rss_start + self.books.requested());
-        let is_news = high > self.delivered_high + (self.delivered_high / 20).max(SMALLEST_NEWS);
+        let high = self.progress.rss_end.max(self.books.requested().saturating_add(self.stage.rss_start));
+        let is_news = high > self.delivered_high.saturating_add((self.delivered_high / 20).max(SMALLEST_NEWS));
         if is_news || before / DELIVERY_MS != now / DELIVERY_MS {
             self.delivered_high = if is_news { high } else { high.max(self.delivered_high - self.delivered_high / 20) };
             self.deliver();

@@ -102,9 +102,7 @@ impl<'a> Sampler<'a> {
             }
         };
         let Some(address) = call.address else {
-            // Failed calls too must count against the budget, or a loop of them would wait every time.
-            let bytes = self.governor.sampled(stream, call.size) * call.size as f64;
-            self.governor.freed(stream, bytes);
+            self.governor.failed(stream, call.size);
             // Programs try mappings that they know may fail.
             if call.size > 0 && !call.kind.is_mapping() {
                 let sample = self.journal.take_sample(thread, Origin::Failure(call.kind), 0..call.size, 1.0);

@@ -9,7 +9,8 @@ macro_rules! trials {
         fn $trial() {
             let mut command = Command::new(python_with_torch());
             command.arg(root().join("torture/torture.py")).arg(memattach().get_program()).args(["--trials", stringify!($trial)]);
-            let outcome = run(command.args(["--cycles=25", "--kills=60", "--stride=4", "--training-steps=200"]));
+            command.args(["--training-steps=200", "--training-attaches=6"]);
+            let outcome = run(command.args(["--cycles=25", "--kills=60", "--stride=4"]));
             assert!(outcome.starts_with(stringify!($trial)), "{outcome}");
         }
     )*};
