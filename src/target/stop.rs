@@ -15,6 +15,7 @@ use std::time::{Duration, Instant};
 
 /// How long stopped threads wait for the others. A thread deep in the kernel cannot stop.
 const GATHERING: Duration = Duration::from_millis(40);
+const STRAGGLING: Duration = Duration::from_secs(2);
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// How much of each stack is searched for the frames of running signal handlers.
@@ -140,8 +141,10 @@ fn hold<T: Send>(
         let once = || {
             sys::prefer_prompt_scheduling();
             let held = Instant::now();
-            let result = gather(process, list).and_then(|mut threads| work(&mut threads));
+            let mut stragglers = Vec::new();
+            let result = gather(process, list, &mut stragglers).and_then(|mut threads| work(&mut threads));
             longest = longest.max(held.elapsed());
+            see_off(process, stragglers);
             result
         };
         let outcome = sys::without_job_control(|| std::thread::scope(|scope| scope.spawn(once).join()));
@@ -155,8 +158,21 @@ fn hold<T: Send>(
     unreachable!("the attempts do not run out")
 }
 
-/// Never returns none.
-fn gather(process: &Process, list: ThreadList) -> Result<Vec<Thread>> {
+/// On a busy machine, an interrupted thread may get its turn too late. Let go unseen, it would keep its `EINTR`.
+fn see_off(process: &Process, mut stragglers: Vec<Pid>) {
+    let deadline = Instant::now() + STRAGGLING;
+    while !stragglers.is_empty() && Instant::now() < deadline {
+        stragglers.retain(|&tid| {
+            // In this order, since a thread that stops meanwhile is no longer running.
+            let is_on_its_way = process.is_running(tid.as_raw());
+            sys::poll_stop(tid).map(|stop| drop(adopt(tid, stop))).is_none() && is_on_its_way
+        });
+        sys::pause_briefly();
+    }
+}
+
+/// Never returns none. If it gives up, `stragglers` gets the threads that were interrupted and have not stopped.
+fn gather(process: &Process, list: ThreadList, stragglers: &mut Vec<Pid>) -> Result<Vec<Thread>> {
     let deadline = Instant::now() + GATHERING;
     let mut seen = FxHashSet::default();
     let mut stopped = Vec::new();
@@ -181,6 +197,7 @@ fn gather(process: &Process, list: ThreadList) -> Result<Vec<Thread>> {
             });
             if awaited.len() == before {
                 if Instant::now() > deadline {
+                    *stragglers = awaited;
                     bail!(BadMoment("one of its threads stays blocked in the kernel and cannot be paused"));
                 }
                 sys::pause_briefly();
