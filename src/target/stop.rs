@@ -95,9 +95,13 @@ impl Thread {
         self.set_registers(Registers { rax: ERESTARTNOHAND as u64, ..self.registers })
     }
 
+    fn is_easily_interrupted(&self) -> bool {
+        SPURIOUSLY_INTERRUPTED.contains(&(self.registers.orig_rax as i64))
+    }
+
     fn hide_interruption(&mut self) -> Result<()> {
         let interrupted = self.registers.rax as i64 == -i64::from(libc::EINTR);
-        if interrupted && SPURIOUSLY_INTERRUPTED.contains(&(self.registers.orig_rax as i64)) {
+        if interrupted && self.is_easily_interrupted() {
             self.repeat_call()?;
         }
         Ok(())
@@ -142,7 +146,11 @@ fn hold<T: Send>(
             sys::prefer_prompt_scheduling();
             let held = Instant::now();
             let mut stragglers = Vec::new();
-            let result = gather(process, list, &mut stragglers).and_then(|mut threads| work(&mut threads));
+            let result = gather(process, list, &mut stragglers).and_then(|mut threads| {
+                let result = work(&mut threads);
+                release(threads);
+                result
+            });
             longest = longest.max(held.elapsed());
             see_off(process, stragglers);
             result
@@ -156,6 +164,13 @@ fn hold<T: Send>(
         }
     }
     unreachable!("the attempts do not run out")
+}
+
+/// The kernel discards no signal for a traced thread, not even an ignored SIGCHLD, and wakes another thread for it.
+/// So those whose calls would fail of that go last.
+fn release(mut threads: Vec<Thread>) {
+    threads.sort_by_key(Thread::is_easily_interrupted);
+    threads.into_iter().for_each(drop);
 }
 
 /// On a busy machine, an interrupted thread may get its turn too late. Let go unseen, it would keep its `EINTR`.
@@ -198,6 +213,7 @@ fn gather(process: &Process, list: ThreadList, stragglers: &mut Vec<Pid>) -> Res
             if awaited.len() == before {
                 if Instant::now() > deadline {
                     *stragglers = awaited;
+                    release(stopped);
                     bail!(BadMoment("one of its threads stays blocked in the kernel and cannot be paused"));
                 }
                 sys::pause_briefly();
