@@ -95,16 +95,17 @@ def labels(page, fewest="9"):
         assert_page_labels(page)
 
 
-def still_image(page):
+def still_image(page, fewest_keys="0"):
     entries = "all => all.map(it => [...it.querySelectorAll('text')].map(it => it.textContent))"
     keys = {key: "".join(lines) for key, *lines in page.eval_on_selector_all(".entry", entries)}
     boxes = page.evaluate(MEASURE, [".frame", "rect"])
-    assert len(boxes) > 20 and keys
+    assert len(boxes) >= 9 and len(keys) >= int(fewest_keys), (len(boxes), keys)
     assert_whole_labels(boxes, keys)
 
 
-def controls(page, line):
-    """On a PyTorch job whose `line` keeps a graph."""
+def controls(page):
+    """On the stored recording of training.py."""
+    line = "21"  # The one that keeps a graph.
     assert f"training.py:{line}" in page.inner_text("h1")
     card = page.locator(".finding").first
     expect(card.locator("pre").first).to_contain_text("# keeps the graph")
@@ -127,7 +128,7 @@ def controls(page, line):
     assert allocated > 2 * held and "requested" in page.inner_text("#flame-title")
     box(page, "train_step").click()
     zoomed = page.inner_text(".box >> nth=0")
-    assert zoomed.startswith("train_step") and "/fixtures/programs/training.py" in page.inner_text("#panel")
+    assert zoomed.startswith("train_step") and "/srv/app/training.py" in page.inner_text("#panel")
     expect(page.locator("#panel")).to_be_in_viewport(ratio=1)
     page.click("#copy-frame")
     expect(page.locator("#copy-frame")).to_have_text("Copied")

@@ -13,15 +13,27 @@ pub fn browse(check: &str, file: &Path, arguments: &[&str]) {
 }
 
 #[test]
-fn on_pytorch_every_label_is_whole_and_every_control_works() {
+fn on_pytorch_every_label_is_whole() {
     let mut program = Program::python(python_with_torch(), "training.py");
     let capture = record(&mut program, |program| program.order("train(300)"));
     let (page, image) = (capture.path.join("report.html"), capture.path.join("allocated.svg"));
     assert!(page.metadata().unwrap().len() < 2_000_000);
     browse("labels", &page, &[]);
-    browse("controls", &page, &[&line_of("training.py", "# keeps the graph").to_string()]);
     std::fs::write(&image, capture.report(&["--format", "svg", "--view", "allocated"])).unwrap();
     browse("still_image", &image, &[]);
+}
+
+/// Which boxes a new recording has is up to its random samples, so this takes a stored one of the same program.
+#[test]
+fn every_control_works_and_narrow_boxes_have_keys() {
+    let folder = tempfile::tempdir().unwrap();
+    let render = |file: &str, options: &[&str]| {
+        let (recording, path) = (root().join("fixtures/recordings/training.memattach"), folder.path().join(file));
+        run(memattach().arg("report").arg(recording).args(options).arg("-o").arg(&path));
+        path
+    };
+    browse("controls", &render("report.html", &["--format", "html"]), &[]);
+    browse("still_image", &render("allocated.svg", &["--format", "svg", "--view", "allocated"]), &["5"]);
 }
 
 #[test]
