@@ -85,11 +85,16 @@ impl Governor {
         self.flows.entry(stream).or_insert(Flow { gap: FINEST_GAP, held: 0.0, freed: 0.0, samples: 0.0, seconds: 0.0 })
     }
 
-    /// Counts a sample, and returns how many blocks like it it stands for.
-    pub fn sampled(&mut self, stream: Stream, size: u64) -> f64 {
+    fn count_sample(&mut self, stream: Stream) -> &mut Flow {
         self.new_samples += 1.0;
         let flow = self.flow(stream);
         flow.samples += 1.0;
+        flow
+    }
+
+    /// Counts a sample, and returns how many blocks like it it stands for.
+    pub fn sampled(&mut self, stream: Stream, size: u64) -> f64 {
+        let flow = self.count_sample(stream);
         let scale = -1.0 / (-(size.max(1) as f64) / flow.gap).exp_m1();
         let scale = scale.min(MOST_STOOD_FOR / size.max(1) as f64).max(1.0);
         flow.held += scale * size as f64;
@@ -100,9 +105,7 @@ impl Governor {
     /// A loop of failed calls must not wait every time, so they count as churn. But one absurd size must not widen
     /// the gap at once: that would blind the stream, and inflate a sample that another thread has on its way.
     pub fn failed(&mut self, stream: Stream, size: u64) {
-        self.new_samples += 1.0;
-        let flow = self.flow(stream);
-        flow.samples += 1.0;
+        let flow = self.count_sample(stream);
         flow.freed += (size as f64).clamp(flow.gap, 4.0 * flow.gap);
     }
 
@@ -124,8 +127,11 @@ impl Governor {
         let survival = survived / (survived + flow.freed).max(1.0);
         // A new stream starts with a little allowance, so that a short burst is seen.
         let allowance = self.fair_rate * self.boost * (flow.seconds + 0.25) + SAMPLES_PER_HOLDING * survival;
-        let gap = (flow.freed / allowance).max(flow.held / SAMPLES_PER_HOLDING).max(FINEST_GAP);
-        (gap * (self.overdraft() / DEBT_PER_DOUBLING).exp2()).max(self.held / SAMPLES_IN_ALL)
+        let widening = (self.overdraft() / DEBT_PER_DOUBLING).exp2();
+        // However dear samples are on a busy machine, the whole process gets as many as one stream otherwise does.
+        let for_holding = (flow.held / SAMPLES_PER_HOLDING).max(FINEST_GAP) * widening;
+        let for_holding = for_holding.min(self.held / SAMPLES_PER_HOLDING).max(FINEST_GAP);
+        (flow.freed / allowance * widening).max(for_holding).max(self.held / SAMPLES_IN_ALL)
     }
 
     /// The bytes until the stream's next sample.
@@ -273,6 +279,18 @@ mod tests {
             });
             assert!(covered.count() >= 88, "{size}");
         }
+    }
+
+    #[test]
+    fn where_samples_are_dear_holdings_are_still_known_and_their_cost_is_bounded() {
+        let (mut simulation, mut estimate, mut variance, mut waited) = (Simulation::new(1), 0.0, 0.0, 0.0);
+        for tick in 0..400 {
+            simulation.governor.credit = -MOST_DEBT;
+            let (bytes, spread) = simulation.allocate(tick % 40, 4096, 256, true);
+            (estimate, variance, waited) = (estimate + bytes, variance + spread, waited + simulation.tick());
+        }
+        assert!(2.0 * variance.sqrt() < 0.12 * estimate, "{estimate} {variance}");
+        assert!(waited < 1200.0 * 100e-6, "{waited}");
     }
 
     #[test]

@@ -15,7 +15,7 @@ const HELD: f64 = 68.0 * MIB;
 fn assert_hold_is_blamed(capture: &Capture) {
     let top = &capture.summary["processes"][0]["live"]["sites"][0];
     assert_eq!(top["site"]["line"], line_of("orders.py", "# 68 MiB"), "{}", capture.text);
-    assert_near(top["bytes"].as_f64().unwrap(), HELD, "what `hold` holds");
+    assert_near(top, HELD, "what `hold` holds");
 }
 
 fn hold(program: &mut Program, recorder: &mut Command) -> Capture {

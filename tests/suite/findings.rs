@@ -26,11 +26,7 @@ fn a_leak_of_small_objects_leads_the_report() {
             && capture.text.contains("kept.append([")
     );
     let rss = &capture.summary["processes"][0]["rss"];
-    assert_near(
-        first["bytes"].as_f64().unwrap(),
-        rss["end"].as_f64().unwrap() - rss["start"].as_f64().unwrap(),
-        "the leak",
-    );
+    assert_near(first, rss["end"].as_f64().unwrap() - rss["start"].as_f64().unwrap(), "the leak");
 }
 
 #[test]
@@ -55,7 +51,7 @@ fn pytorch_training_is_traced_from_the_users_line_to_the_allocator() {
     let capture = record(&mut program, |program| program.order("train(300)"));
     let held = &capture.summary["processes"][0]["live"]["sites"][0];
     assert_eq!(held["site"]["line"], line_of("training.py", "# keeps the graph"), "{}", capture.text);
-    assert_near(held["bytes"].as_f64().unwrap(), 310.0 * MIB, "the saved activations");
+    assert_near(held, 310.0 * MIB, "the saved activations");
     let calls = held["calls"].to_string();
     assert!(["aten::tanh", "c10::alloc_cpu", "posix_memalign"].iter().all(|call| calls.contains(call)), "{calls}");
     assert!(capture.summary["sampling"]["whole_stacks"].as_f64().unwrap() > 0.99);
@@ -67,7 +63,7 @@ fn an_untouched_numpy_array_is_reserved_and_not_used() {
     let capture = record(&mut program, |program| program.order("reserve()"));
     let reserved = capture.findings("reserved")[0];
     assert!(reserved["severity"] == "note" && reserved["site"]["line"] == line_of("training.py", "# never touched"));
-    assert_near(reserved["bytes"].as_f64().unwrap(), 5120.0 * MIB, "the reservation");
+    assert_near(reserved, 5120.0 * MIB, "the reservation");
     assert!(capture.live().total() < 8.0 * MIB && capture.stacks(&["--view", "peak"]).total() < 8.0 * MIB);
 }
 

@@ -9,7 +9,7 @@ fn refusals_under_yama_name_their_cause_and_the_demo_still_works() {
     let output = output.split_whitespace().collect::<Vec<_>>().join(" ");
 
     for (case, expected) in [
-        ("own process", &["Recording", "first-touch", "status 0"][..]),
+        ("own process", &["Recording", "found by polling", "fill_old", "status 0"][..]),
         ("no perf", &["limited Page faults", "perf_event_paranoid=2", "status 0"]),
         ("other user", &["belongs to another user (uid 0)", "sudo memattach", "status 1"]),
         ("not dumpable", &["non-dumpable", "sudo memattach", "status 1"]),

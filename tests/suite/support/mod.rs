@@ -78,6 +78,13 @@ impl From<f64> for Measured {
     }
 }
 
+/// Of a site or a finding in `summary.json`.
+impl From<&serde_json::Value> for Measured {
+    fn from(entry: &serde_json::Value) -> Self {
+        Self(entry["bytes"].as_f64().unwrap(), entry["error"].as_f64().unwrap())
+    }
+}
+
 /// On a busy machine memattach samples less and says so, so allow five standard errors. Counting twice,
 /// or not at all, fails whatever it says.
 #[track_caller]
