@@ -62,11 +62,15 @@ impl Site {
         &recording.frames[recording.nodes[node as usize].frame as usize]
     }
 
-    /// The bytes that it still holds through stacks that end in this kind of frame.
+    /// Its stacks that end in this kind of frame.
+    pub fn stacks_through(&self, recording: &Recording, kind: FrameKind) -> impl Iterator<Item = StackId> {
+        self.stacks.iter().copied().filter(move |&stack| self.allocator(recording, stack).kind == kind)
+    }
+
+    /// The bytes that it still holds through those.
     pub fn held_through(&self, recording: &Recording, kind: FrameKind) -> f64 {
         let process = &recording.processes[self.process];
-        let ends_so = |stack: &&StackId| self.allocator(recording, **stack).kind == kind;
-        self.stacks.iter().filter(ends_so).map(|&stack| Selection::LIVE.amount(process, stack).bytes).sum()
+        self.stacks_through(recording, kind).map(|stack| Selection::LIVE.amount(process, stack).bytes).sum()
     }
 
     pub fn blocks(&self, recording: &Recording, selection: &Selection) -> u64 {

@@ -3,8 +3,7 @@
 use super::labels::Plumbing;
 use super::units::count;
 use super::{Amount, Analysis, Label, Role, Selection, View, part_names};
-use crate::recording::Frame;
-use crate::recording::{FrameId, HolderId, Origin, Part, Tally};
+use crate::recording::{Frame, FrameId, HolderId, Origin, Part, Tally};
 use rustc_hash::FxHashMap;
 
 /// Up to this many frames in a row that look the same are overloads handing a call on, and are shown as one.

@@ -64,55 +64,77 @@ pub fn other_allocator(modules: &Modules, has_glibc: bool) -> Option<String> {
         .map(|module| module.name())
 }
 
-/// For each of `mappings`, the library whose variables point into it, or else whose own mappings do.
-fn owners<'a>(memory: Gentle<'a>, left: &Ranges, mappings: &[&Mapping]) -> Vec<Option<&'a Module>> {
-    let (footprint, mut window) = (memory.footprint, Window::new(&memory));
-    let leads_to = |pointer: u64| {
-        let index = mappings.partition_point(|mapping| mapping.range.end <= pointer);
-        let is_free_ground = || left.contains(pointer) || !footprint.present.contains(pointer);
-        (mappings.get(index)?.range.start <= pointer && is_free_ground()).then_some(index)
-    };
-    // The lowest pointer into a mapping decides.
-    let mut claims: Vec<Option<(u64, &Module)>> = vec![None; mappings.len()];
-    let mut targets = BTreeMap::new();
-    for module in memory.modules.iter() {
-        let mut note = |_, pointer: u64| {
-            let Some(index) = leads_to(pointer) else { return };
-            targets.insert(pointer, &**module);
-            if claims[index].is_none_or(|(lowest, _)| pointer < lowest) {
-                claims[index] = Some((pointer, module));
-            }
-        };
-        module.data_ranges().for_each(|range| window.scan(range, &footprint.anonymous, &mut note));
+/// Anonymous mappings with memory that nothing has explained.
+struct Leftovers<'a, 'b> {
+    memory: Gentle<'a>,
+    left: &'b Ranges,
+    mappings: &'b [&'b Mapping],
+}
+
+impl<'a> Leftovers<'a, '_> {
+    /// Which of the mappings a pointer leads into, unless it leads to something that is explained.
+    fn index_of(&self, pointer: u64) -> Option<usize> {
+        let index = self.mappings.partition_point(|mapping| mapping.range.end <= pointer);
+        let is_free_ground = || self.left.contains(pointer) || !self.memory.footprint.present.contains(pointer);
+        (self.mappings.get(index)?.range.start <= pointer && is_free_ground()).then_some(index)
     }
-    // A private allocator's variables lead only to its books, and those to the pages that it hands out.
-    let mut owners: Vec<_> = claims.into_iter().map(|claim| Some(claim?.1)).collect();
-    let mut pending: VecDeque<(u64, &Module)> = targets.into_iter().collect();
-    let mut seen = FxHashSet::default();
-    while let Some((pointer, module)) = pending.pop_front().filter(|_| seen.len() < MOST_BOOK_PAGES) {
-        let page = pointer - pointer % PAGE;
-        if left.contains(page) && seen.insert(page) {
-            window.scan(page..page + PAGE, &footprint.anonymous, |_, pointer| {
-                let Some(index) = leads_to(pointer) else { return };
-                owners[index].get_or_insert(module);
-                // What it hands out starts a page. Its books are what else it points to.
-                if !pointer.is_multiple_of(PAGE)
-                    && pending.len() < MOST_BOOK_PAGES
-                    && !seen.contains(&(pointer - pointer % PAGE))
-                {
-                    pending.push_back((pointer, module));
+
+    /// For each mapping, the library whose variables point into it, or else whose own mappings do.
+    fn owners(&self) -> Vec<Option<&'a Module>> {
+        let (pointers, mut owners) = (self.pointers_from_variables(), vec![None; self.mappings.len()]);
+        // The lowest pointer into a mapping decides.
+        for (&pointer, &module) in &pointers {
+            self.index_of(pointer).into_iter().for_each(|index| _ = owners[index].get_or_insert(module));
+        }
+        if owners.iter().any(Option::is_none) {
+            self.follow_books(pointers.into_iter().collect(), &mut owners);
+        }
+        owners
+    }
+
+    fn pointers_from_variables(&self) -> BTreeMap<u64, &'a Module> {
+        let (mut window, mut pointers) = (Window::new(&self.memory), BTreeMap::new());
+        for module in self.memory.modules.iter() {
+            let mut note = |_, pointer: u64| {
+                if self.index_of(pointer).is_some() {
+                    pointers.entry(pointer).or_insert(&**module);
                 }
-            });
+            };
+            module.data_ranges().for_each(|range| window.scan(range, &self.memory.footprint.anonymous, &mut note));
+        }
+        pointers
+    }
+
+    /// A private allocator's variables lead only to its books, and those to the pages that it hands out.
+    fn follow_books(&self, mut pending: VecDeque<(u64, &'a Module)>, owners: &mut [Option<&'a Module>]) {
+        let (mut window, mut seen) = (Window::new(&self.memory), FxHashSet::default());
+        while let Some((pointer, module)) = pending.pop_front().filter(|_| seen.len() < MOST_BOOK_PAGES) {
+            let page = pointer - pointer % PAGE;
+            if self.left.contains(page) && seen.insert(page) {
+                window.scan(page..page + PAGE, &self.memory.footprint.anonymous, |_, pointer| {
+                    let Some(index) = self.index_of(pointer) else { return };
+                    owners[index].get_or_insert(module);
+                    // What it hands out starts a page. Its books are what else it points to.
+                    if !pointer.is_multiple_of(PAGE)
+                        && pending.len() < MOST_BOOK_PAGES
+                        && !seen.contains(&(pointer - pointer % PAGE))
+                    {
+                        pending.push_back((pointer, module));
+                    }
+                });
+            }
         }
     }
-    owners
 }
 
 /// Adds the anonymous memory that is `left`, by its name or by the library that has mapped it.
 pub fn add_leftovers(memory: Gentle, left: &Ranges, allocator: Option<&str>, regions: &mut Regions) {
     let mappings: Vec<&Mapping> =
         memory.footprint.mappings.iter().filter(|it| left.bytes_in(it.range.clone()) > 0).collect();
-    let owners = if allocator.is_none() { owners(memory, left, &mappings) } else { vec![None; mappings.len()] };
+    let owners = match allocator {
+        None => Leftovers { memory, left, mappings: &mappings }.owners(),
+        Some(_) => vec![None; mappings.len()],
+    };
     for (mapping, owner) in mappings.into_iter().zip(owners) {
         let (path, bytes) = (mapping.path.to_string_lossy(), left.bytes_in(mapping.range.clone()));
         match (path.strip_prefix("[anon:"), allocator, owner) {

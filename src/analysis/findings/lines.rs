@@ -136,9 +136,9 @@ impl Case<'_> {
             let advice = "That is how a full cache looks. If it is no cache, record for longer and see whether RSS starts to rise.";
             let place = patient.place(self.index);
             let headline = format!(
-                "{place} keeps adding blocks without making the process larger: a full cache, or a leak into free memory."
+                "{place} keeps adding blocks, but the process has not grown to match: a full cache, or a leak into free memory."
             );
-            return Some(Finding { headline: Some(headline), ..note(message, advice).0 });
+            return Some(Finding { headline: Some(headline), is_in_doubt: true, ..note(message, advice).0 });
         }
         if self.trend.late_rise() < SMALLEST_PART * patient.rss.late_rise() {
             let message = format!("{facts}. That is little beside what else the process gained meanwhile.");

@@ -78,6 +78,8 @@ pub struct Finding {
     pub is_from_faults: bool,
     /// The verdict, should it come first.
     pub headline: Option<String>,
+    /// It may be a leak and may not, so the verdict must not rule one out.
+    is_in_doubt: bool,
     pub message: String,
     pub advice: String,
     pub facts: Vec<String>,
@@ -100,6 +102,7 @@ impl Finding {
             is_rising,
             is_from_faults,
             headline,
+            is_in_doubt: false,
             message,
             advice,
             facts,

@@ -1,6 +1,6 @@
 //! The first sentence of a report.
 
-use super::{Kind, SMALLEST_HOLDING, Severity};
+use super::{SMALLEST_HOLDING, Severity};
 use crate::analysis::trend::Trend;
 use crate::analysis::units::{bytes, time};
 use crate::analysis::{Analysis, Selection};
@@ -8,8 +8,9 @@ use crate::analysis::{Analysis, Selection};
 pub fn verdict(analysis: &Analysis) -> String {
     let (processes, first) = (&analysis.recording.processes, analysis.findings.first());
     let headline = first.and_then(|finding| finding.headline.clone());
-    if let Some(headline) =
-        headline.clone().filter(|_| first.is_some_and(|finding| finding.severity == Severity::Problem))
+    if let Some(headline) = headline
+        .clone()
+        .filter(|_| first.is_some_and(|finding| finding.severity == Severity::Problem || finding.is_in_doubt))
     {
         return headline;
     }
@@ -32,9 +33,6 @@ pub fn verdict(analysis: &Analysis) -> String {
         ),
         _ if rise > SMALLEST_HOLDING && !is_whole_life => {
             format!("Memory rose by {} in {length}, but no line is growing steadily.", bytes(rise))
-        }
-        _ if first.is_some_and(|finding| finding.kind == Kind::Growth) && headline.is_some() => {
-            format!("RSS did not grow in {length}.")
         }
         _ if analysis.quality.samples == 0 && headline.is_none() => analysis.why_empty(),
         _ => format!("No leak was seen in {length}."),

@@ -45,9 +45,9 @@ fn rise(patient: &Patient, figure: fn(&Split) -> u64) -> (f64, bool) {
 }
 
 fn sampled_through(patient: &Patient, kind: FrameKind) -> Trend {
-    let ends_so = |&(site, &stack): &(&Site, &StackId)| site.allocator(patient.analysis.recording, stack).kind == kind;
-    let stacks = patient.sites.iter().flat_map(|&(_, site)| site.stacks.iter().map(move |stack| (site, stack)));
-    let stacks: Vec<StackId> = stacks.filter(ends_so).map(|(_, &stack)| stack).collect();
+    let recording = patient.analysis.recording;
+    let stacks: Vec<StackId> =
+        patient.sites.iter().flat_map(|(_, site)| site.stacks_through(recording, kind)).collect();
     Trend::of_groups(patient.process, &[&stacks]).remove(0)
 }
 
@@ -58,9 +58,8 @@ fn site_through(patient: &Patient, kind: FrameKind) -> Option<usize> {
 fn copies(patient: &Patient) -> Option<Finding> {
     let (copied, is_rising) = rise(patient, |split| split.copied);
     // A large process is read too seldom for a short recording to show a trend, but its page faults do show one.
-    let sampled = sampled_through(patient, FrameKind::CopyOnWrite);
-    let (copied, is_rising) =
-        if is_rising || !sampled.is_growing() { (copied, is_rising) } else { (copied.max(sampled.last()), true) };
+    let sampled = (!is_rising).then(|| sampled_through(patient, FrameKind::CopyOnWrite)).filter(Trend::is_growing);
+    let (copied, is_rising) = sampled.map_or((copied, is_rising), |sampled| (copied.max(sampled.last()), true));
     let (size, length, site) =
         (bytes(copied), time(patient.process.progress.elapsed_ms), site_through(patient, FrameKind::CopyOnWrite));
     let message = format!(
