@@ -81,6 +81,9 @@ pub fn run<'a>(stage: &'a Arc<Stage>, sampler: Sampler<'a>, schedule: Schedule) 
                 (sampler.journal.progress.samples, sampler.journal.progress.rss_end, sampler.devices.event_count());
             quiet = (if signs == quiet.1 { quiet.0 + 1 } else { 0 }, signs);
             stage.is_dozing.store(schedule.may_doze && quiet.0 > TICKS_UNTIL_DOZING, SeqCst);
+            stage
+                .is_calm
+                .store(house.is_calm.load(SeqCst) && !is_closing && sampler.devices.event_count() == 0, SeqCst);
             let (processors, batch) = (sampler.take_processors(), sampler.journal.take_batch());
             drop(sampler);
             if tick.is_multiple_of(TICKS_PER_REPORT) {

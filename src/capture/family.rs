@@ -7,7 +7,7 @@ use super::session::Session;
 use super::stage::Stage;
 use crate::probe::channel::Switch;
 use crate::recording::{Ending, Identity, Progress, Update, Writer};
-use crate::target::process::{self};
+use crate::target::kin::Kin;
 use crate::target::{Memory, Process, launch};
 use anyhow::{Result, anyhow, ensure};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -24,10 +24,12 @@ const CENSUS_RATIO: u32 = 300;
 /// A child that is gone sooner is never touched.
 const YOUNGEST: Duration = Duration::from_millis(100);
 const MOST_SESSIONS: usize = 128;
+
 pub trait Observer {
     /// The probes are live.
     fn started(&mut self, identity: &Identity);
-    fn progressed(&mut self, progress: &Progress);
+    /// Of the first process, but with everyone's samples. `others` has each further process's RSS.
+    fn progressed(&mut self, _progress: &Progress, _others: &[u64]) {}
     /// The recording file now holds what a trigger has captured.
     fn captured(&mut self, _reason: &str) {}
 }
@@ -69,6 +71,8 @@ pub fn record(
                 known,
                 trying,
                 sessions,
+                // Orphans of a command that we have started come back to us.
+                kin: Kin::of(if is_launch { std::process::id() as i32 } else { root }),
                 next_census: Instant::now(),
                 first: None,
                 has_bug: false,
@@ -92,6 +96,7 @@ struct Family<'scope, 'env> {
     trying: FxHashSet<i32>,
     /// By process. There are two for a moment after an `exec`.
     sessions: FxHashMap<i32, usize>,
+    kin: Kin,
     next_census: Instant,
     first: Option<Identity>,
     has_bug: bool,
@@ -125,8 +130,10 @@ impl<'scope> Family<'scope, '_> {
                 Ok(Notice::Progress(key, own)) => {
                     progress.insert(key, own);
                     if has_started && progress.keys().min() == Some(&key) {
-                        let sum = |field: fn(&Progress) -> u64| progress.values().map(field).sum();
-                        observer.progressed(&Progress { samples: sum(|it| it.samples), ..progress[&key].clone() });
+                        let samples = progress.values().map(|it| it.samples).sum();
+                        let others: Vec<u64> =
+                            progress.iter().filter(|(other, _)| **other != key).map(|(_, it)| it.rss_end).collect();
+                        observer.progressed(&Progress { samples, ..progress[&key].clone() }, &others);
                     }
                 }
                 Ok(Notice::Exec { stage, tid, path }) => self.follow_exec(stage, tid, path),
@@ -214,13 +221,7 @@ impl<'scope> Family<'scope, '_> {
 
     fn take_census(&mut self) {
         let (house, began) = (self.house, Instant::now());
-        // Orphans of a command that we have started come back to us.
-        let family = if house.is_launch {
-            process::descendants(std::process::id() as i32)
-        } else {
-            process::descendants(house.root)
-        };
-        let family: FxHashSet<i32> = family.into_iter().chain([house.root]).collect();
+        let family: FxHashSet<i32> = self.kin.descendants().iter().copied().chain([house.root]).collect();
         self.known.retain(|pid| family.contains(pid) || self.sessions.contains_key(pid));
         let members = house.members().clone();
 

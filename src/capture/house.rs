@@ -1,5 +1,6 @@
 //! What the sessions of one recording share, and how each of them is begun.
 
+use super::moments::Accountant;
 use super::scribe::{Key, Message, Outlet};
 use super::session::{Planted, Probing, Session};
 use super::stage::{Stage, TICK};
@@ -21,6 +22,8 @@ pub const SMALLEST: u64 = 4 << 20;
 /// Following programs from their start may hold them up for this long, and then for this share of the time.
 const EXEC_ALLOWANCE: Duration = Duration::from_secs(2);
 const EXEC_SHARE: f64 = 0.01;
+/// Days of watching need fewer samples a second than a minute's recording.
+const CALM_BUDGET: f64 = 0.25;
 /// A thread waits at most this long for its account.
 const LONGEST_HOLD: Duration = Duration::from_secs(30);
 
@@ -59,8 +62,10 @@ pub struct House<'a> {
     pub options: &'a Options,
     pub deadline: OnceLock<Instant>,
     pub notices: Sender<Notice>,
-    /// Accounts take much memory, so they are taken one at a time. It holds the time spent on small workers' objects.
-    pub account_turn: Mutex<Duration>,
+    /// Accounts take much memory, so they are taken one at a time.
+    pub accountant: Mutex<Accountant>,
+    /// It is watching, and no limit is near.
+    pub is_calm: AtomicBool,
     pub root: i32,
     interrupted: &'a AtomicBool,
     pub is_launch: bool,
@@ -81,13 +86,14 @@ impl<'a> House<'a> {
         notices: Sender<Notice>,
         scribe: Sender<Message>,
     ) -> Self {
-        let (deadline, account_turn, has_root_ended, members, last_key, spent_on_exec_us) = Default::default();
+        let (deadline, accountant, has_root_ended, members, last_key, spent_on_exec_us) = Default::default();
         let (began, processors) = (Instant::now(), std::thread::available_parallelism().map_or(1, usize::from));
         Self {
             options,
             deadline,
             notices,
-            account_turn,
+            accountant,
+            is_calm: AtomicBool::new(false),
             root,
             interrupted,
             is_launch,
@@ -120,7 +126,7 @@ impl<'a> House<'a> {
     /// The part of the usual sampling budget that each process gets.
     pub fn budget_part(&self) -> f64 {
         let awake = self.members().iter().filter(|member| !member.stage.is_dozing.load(SeqCst)).count();
-        (self.processors as f64 / awake as f64).min(1.0)
+        (self.processors as f64 / awake as f64).min(1.0) * if self.is_calm.load(SeqCst) { CALM_BUDGET } else { 1.0 }
     }
 
     pub fn follows_exec(&self) -> bool {

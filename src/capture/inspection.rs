@@ -16,7 +16,7 @@ pub const CORE_IS_PARTIAL: &str = "The core could not be written whole";
 
 /// How much memory an account may take: half of what is left under our own limits, which may be the job's too.
 pub fn room() -> u64 {
-    Limits::of(std::process::id()).tightest().map_or(u64::MAX, |limit| limit.headroom() / 2)
+    Limits::of(std::process::id()).nearest().any.map_or(u64::MAX, |limit| limit.headroom() / 2)
 }
 
 /// The whole recording of something that was only read.

@@ -4,6 +4,7 @@ use super::house::{House, Member, Notice};
 use super::moments;
 use super::scribe::Key;
 use super::splits::Splits;
+use super::stage::CALM_TICK;
 use super::triggers::Watchman;
 use crate::recording::{Ending, Event, Limit, Update};
 use rustc_hash::FxHashMap;
@@ -49,7 +50,7 @@ impl<'scope, 'env> Lookout<'scope, 'env> {
     }
 
     pub fn patience(&self) -> Duration {
-        PERIOD.min(self.watchman.patience())
+        self.watchman.patience().min(if self.house.is_calm.load(SeqCst) { CALM_TICK } else { PERIOD })
     }
 
     pub fn is_capturing(&self) -> bool {
@@ -93,6 +94,7 @@ impl<'scope, 'env> Lookout<'scope, 'env> {
         self.watchman.read(largest.stage.target.process.pid);
         self.next_reading =
             now + if house.options.triggers.is_some() { self.watchman.patience() } else { IDLE_READING };
+        house.is_calm.store(house.options.triggers.is_some() && self.watchman.is_calm(), SeqCst);
         self.tell_limit(&largest);
         for Member { stage, outlet } in &members {
             let split = self.splits.entry(outlet.key).or_insert_with(Splits::new).read(stage, members.len());

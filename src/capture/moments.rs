@@ -9,6 +9,7 @@ use crate::common::locked;
 use crate::heap::Samples;
 use crate::probe::channel::Hold;
 use crate::recording::{Account, DeviceIndex, DeviceUpdate, Event, Shortage, TraceEntry, Update};
+use crate::target::process::Status;
 use std::time::{Duration, Instant};
 
 /// A further process with less memory of its own is accounted for without its objects, which are mostly its parent's.
@@ -17,22 +18,29 @@ const SMALLEST_OWN: u64 = 96 << 20;
 const SMALLEST_HELD: u64 = 2 << 20;
 const TIME_FOR_SMALL: Duration = Duration::from_secs(3);
 
-/// `None` if the process is gone.
+#[derive(Default)]
+pub struct Accountant {
+    spent_on_small: Duration,
+}
+
+impl Accountant {
+    /// `None` if the process is gone.
+    fn take(&mut self, stage: &Stage, samples: Samples, wants_objects: bool, house: &House) -> Option<Account> {
+        let (process, time_ms) = (&stage.target.process, stage.elapsed_ms());
+        let own = || Status::from_file(process.path("smaps_rollup")).map_or(u64::MAX, |it| it.bytes("Private_Dirty"));
+        let is_alone = house.members().iter().filter(|member| member.stage.scene().python.is_some()).count() <= 1;
+        let held: u64 = samples.live.iter().map(|(.., bytes)| bytes).sum();
+        let is_large = process.pid == house.root || is_alone || own() >= SMALLEST_OWN;
+        let reads_objects = is_large || (held >= SMALLEST_HELD && self.spent_on_small < TIME_FOR_SMALL);
+        let began = Instant::now();
+        let account = stage.scene().account(samples, wants_objects && reads_objects).ok()?;
+        self.spent_on_small += if reads_objects && !is_large { began.elapsed() } else { Duration::ZERO };
+        Some(with_caveat(Account { time_ms, ..account }, stage.is_intact()))
+    }
+}
+
 fn account_of(stage: &Stage, samples: Samples, wants_objects: bool, house: &House) -> Option<Account> {
-    let mut spent_on_small = locked(&house.account_turn);
-    let (scene, process, time_ms) = (stage.scene(), &stage.target.process, stage.elapsed_ms());
-    let own = || {
-        crate::target::process::Status::from_file(process.path("smaps_rollup"))
-            .map_or(u64::MAX, |it| it.bytes("Private_Dirty"))
-    };
-    let is_alone = house.members().iter().filter(|member| member.stage.scene().python.is_some()).count() <= 1;
-    let held: u64 = samples.live.iter().map(|(.., bytes)| bytes).sum();
-    let is_large = process.pid == house.root || is_alone || own() >= SMALLEST_OWN;
-    let reads_objects = is_large || (held >= SMALLEST_HELD && *spent_on_small < TIME_FOR_SMALL);
-    let began = Instant::now();
-    let account = scene.account(samples, wants_objects && reads_objects).ok()?;
-    *spent_on_small += if reads_objects && !is_large { began.elapsed() } else { Duration::ZERO };
-    Some(with_caveat(Account { time_ms, ..account }, stage.is_intact()))
+    locked(&house.accountant).take(stage, samples, wants_objects, house)
 }
 
 /// The account that ends a process's recording.

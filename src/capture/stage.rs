@@ -13,6 +13,9 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 pub const TICK: Duration = Duration::from_millis(20);
+/// Each tick takes a processor from the job for a moment, which a long watch cannot afford as often.
+pub const CALM_TICK: Duration = Duration::from_millis(100);
+const DOZING_TICK: Duration = Duration::from_millis(200);
 /// The mappings are read for one part in this many of the time, after a burst worth this long.
 const READING_RATIO: u32 = 30;
 const READING_BURST: Duration = Duration::from_secs(1);
@@ -42,6 +45,8 @@ pub struct Stage {
     pub has_ended: AtomicBool,
     /// Nothing has happened for a while, in a process that is not the first.
     pub is_dozing: AtomicBool,
+    /// It is being watched, far from any limit, and has no GPU whose events would pile up.
+    pub is_calm: AtomicBool,
     /// Who waits for the ledger's samples.
     pub askers: Mutex<Vec<Sender<Samples>>>,
     /// How much further RSS has risen than the probes account for.
@@ -69,6 +74,7 @@ impl Stage {
             shortage: Mutex::default(),
             has_ended: AtomicBool::default(),
             is_dozing,
+            is_calm: AtomicBool::default(),
             askers,
             rss_start,
             unexplained,
@@ -80,7 +86,11 @@ impl Stage {
     }
 
     pub fn tick(&self) -> Duration {
-        if self.is_dozing.load(Relaxed) { 10 * TICK } else { TICK }
+        match (self.is_dozing.load(Relaxed), self.is_calm.load(Relaxed)) {
+            (true, _) => DOZING_TICK,
+            (_, true) => CALM_TICK,
+            _ => TICK,
+        }
     }
 
     pub fn elapsed_ms(&self) -> u64 {

@@ -4,7 +4,7 @@ use super::session::Session;
 use crate::analysis::units::bytes;
 use crate::recording::{Band, Ending, Event, Interval, Limit, Progress, Record, Series, Step, Update};
 use crate::target::Process;
-use crate::target::limits::Limits;
+use crate::target::limits::{Limits, Nearest};
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 /// A capture is due when less than this share of a limit is left, or less than this long at the present rate.
 const LAST_SHARE: u64 = 10;
 const LEAD: f64 = 3.0;
+const CALM_LEAD: f64 = 3.0 * LEAD;
 const RATE_WINDOW: Duration = Duration::from_millis(600);
 const PRESSURE_PERCENT: f64 = 10.0;
 /// The same cause does not trigger again for this long.
@@ -56,8 +57,8 @@ impl Watchman {
     pub fn new(pid: i32) -> Self {
         let limits = Limits::of(pid as u32);
         let (recent, near_capture, is_over_rss, rests, unclaimed, has_news_of_oom) = Default::default();
-        let (limit, kills, exhaustions, deadliest) =
-            (limits.tightest(), limits.kills(), limits.exhaustions(), limits.deadliest());
+        let (kills, exhaustions) = (limits.kills(), limits.exhaustions());
+        let Nearest { deadly: deadliest, any: limit } = limits.nearest();
         Self {
             limits,
             limit,
@@ -80,21 +81,28 @@ impl Watchman {
         })
     }
 
+    /// Whether every limit is far off, in bytes and at the present rate.
+    pub fn is_calm(&self) -> bool {
+        let is_far =
+            |limit: &Limit| limit.headroom() as f64 > (self.rate() * CALM_LEAD).max(STEEPEST * SLOWEST.as_secs_f64());
+        self.limit.as_ref().is_some_and(is_far)
+    }
+
     /// `pid` is the process that matters most now. A wrapper may have moved it to another cgroup.
     pub fn read(&mut self, pid: i32) {
         let now = Instant::now();
         self.count_kills();
-        if let Some(moved) = Some(Limits::of(pid as u32)).filter(|it| it.is_found()) {
+        if let Some(moved) = self.limits.if_changed(pid as u32) {
             if !moved.is_same_place(&self.limits) {
                 (self.kills, self.exhaustions) = (moved.kills(), moved.exhaustions());
             }
             self.limits = moved;
         }
-        let (before, limit) = (self.limit.take(), self.limits.tightest());
+        let (before, Nearest { deadly, any: limit }) = (self.limit.take(), self.limits.nearest());
         let is_same = before.zip(limit.as_ref()).is_some_and(|(before, now)| before.name == now.name);
         self.recent.retain(|(time, _)| is_same && now - *time <= RATE_WINDOW);
         self.recent.extend(limit.as_ref().map(|limit| (now, limit.used)));
-        (self.limit, self.deadliest) = (limit, self.limits.deadliest());
+        (self.limit, self.deadliest) = (limit, deadly);
     }
 
     fn count_kills(&mut self) {

@@ -33,14 +33,20 @@ impl Observer for ProgressLine {
         tell(&format!("Recording {} (pid {}) {until} and writes the reports.", identity.title(), identity.pid));
     }
 
-    fn progressed(&mut self, progress: &Progress) {
+    fn progressed(&mut self, progress: &Progress, others: &[u64]) {
         let clock = match self.duration {
             Some(duration) => {
                 format!("{} left", time((duration.as_millis() as u64).saturating_sub(progress.elapsed_ms)))
             }
             None => format!("{} so far", time(progress.elapsed_ms)),
         };
-        let line = format!("{clock}, RSS {}, {} samples", bytes(progress.rss_end as f64), count(progress.samples));
+        let children = match (others.len(), bytes(others.iter().max().map_or(0.0, |&most| most as f64))) {
+            (0, _) => String::new(),
+            (1, rss) => format!(" (its child: {rss})"),
+            (number, rss) => format!(" ({number} children: up to {rss})"),
+        };
+        let (rss, samples) = (bytes(progress.rss_end as f64), count(progress.samples));
+        let line = format!("{clock}, RSS {rss}{children}, {samples} samples");
         if self.redraws {
             let _ = write!(io::stderr(), "{CLEAR_LINE}{line}");
         } else if progress.elapsed_ms >= self.next_log_ms {

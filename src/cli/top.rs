@@ -3,7 +3,7 @@
 use super::attach;
 use crate::analysis::Analysis;
 use crate::capture::Observer;
-use crate::recording::{self, Identity, Progress};
+use crate::recording::{self, Identity};
 use crate::report::dashboard::{Dashboard, Order};
 use anyhow::{Result, anyhow};
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
@@ -52,8 +52,6 @@ impl Observer for View {
             quit.store(true, SeqCst);
         }));
     }
-
-    fn progressed(&mut self, _: &Progress) {}
 }
 
 impl Drop for View {

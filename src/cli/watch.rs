@@ -4,7 +4,7 @@ use super::capture_folder::{CaptureFolder, PAGE};
 use super::terminal::tell;
 use super::{attach, values};
 use crate::capture::{self, Observer, Triggers};
-use crate::recording::{Identity, Progress};
+use crate::recording::Identity;
 use anyhow::Result;
 use signal_hook::consts::SIGUSR1;
 use std::sync::Arc;
@@ -56,8 +56,6 @@ impl Observer for Watcher {
     fn started(&mut self, identity: &Identity) {
         self.announcement.iter().for_each(|verb| announce(verb, identity));
     }
-
-    fn progressed(&mut self, _: &Progress) {}
 
     fn captured(&mut self, reason: &str) {
         self.captures += 1;

@@ -15,6 +15,7 @@ struct Group {
 
 pub struct Limits {
     pid: u32,
+    memberships: String,
     /// Its own cgroup, and then every ancestor.
     groups: Vec<Group>,
     is_version_1: bool,
@@ -25,6 +26,21 @@ fn entry(text: &str, key: &str) -> Option<u64> {
     text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.trim().parse().ok())
 }
 
+fn text_of(path: &str) -> String {
+    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
+}
+
+fn memberships(pid: u32) -> String {
+    text_of(&format!("/proc/{pid}/cgroup"))
+}
+
+/// The limits with the least room left.
+pub struct Nearest {
+    /// Of those that the OOM killer enforces.
+    pub deadly: Option<Limit>,
+    pub any: Option<Limit>,
+}
+
 impl Group {
     fn read(&self, file: &str) -> String {
         fs::read_to_string(self.folder.join(file)).unwrap_or_default()
@@ -33,10 +49,15 @@ impl Group {
 
 impl Limits {
     pub fn of(pid: u32) -> Self {
-        let read = |path: String| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
-        let (groups, is_version_1) =
-            locate(&read(format!("/proc/{pid}/cgroup")), &read("/proc/self/mountinfo".into())).unwrap_or_default();
-        Self { pid, groups, is_version_1 }
+        let memberships = memberships(pid);
+        let (groups, is_version_1) = locate(&memberships, &text_of("/proc/self/mountinfo")).unwrap_or_default();
+        Self { pid, memberships, groups, is_version_1 }
+    }
+
+    /// Those of a live process, if it is another one or has moved to another cgroup.
+    pub fn if_changed(&self, pid: u32) -> Option<Self> {
+        let is_alive = |_: &Self| Status::read(format!("/proc/{pid}")).is_ok_and(|status| status.bytes("VmRSS") > 0);
+        (pid != self.pid || memberships(pid) != self.memberships).then(|| Self::of(pid)).filter(is_alive)
     }
 
     fn of_group(&self, group: &Group) -> Option<Limit> {
@@ -68,24 +89,21 @@ impl Limits {
         Some(Limit { name: "its limit on address space (ulimit -v)".into(), bytes, used })
     }
 
-    /// Of those that the OOM killer enforces, the one with the least room left.
-    pub fn deadliest(&self) -> Option<Limit> {
-        self.groups
+    pub fn nearest(&self) -> Nearest {
+        let deadly = self
+            .groups
             .iter()
             .filter_map(|group| self.of_group(group))
             .chain(Self::of_machine())
-            .min_by_key(Limit::headroom)
-    }
-
-    pub fn tightest(&self) -> Option<Limit> {
-        self.deadliest().into_iter().chain(self.of_address_space()).min_by_key(Limit::headroom)
+            .min_by_key(Limit::headroom);
+        Nearest { any: deadly.clone().into_iter().chain(self.of_address_space()).min_by_key(Limit::headroom), deadly }
     }
 
     /// How many processes the OOM killer has ended: in the process's cgroup, and on the whole machine.
     pub fn kills(&self) -> (Option<u64>, u64) {
         let file = if self.is_version_1 { "memory.oom_control" } else { "memory.events" };
         let own = self.groups.iter().find_map(|group| entry(&group.read(file), "oom_kill"));
-        (own, entry(&fs::read_to_string("/proc/vmstat").unwrap_or_default(), "oom_kill").unwrap_or(0))
+        (own, entry(&text_of("/proc/vmstat"), "oom_kill").unwrap_or(0))
     }
 
     /// How often each cgroup has run out, by its limit.
@@ -104,10 +122,6 @@ impl Limits {
         let own = self.groups.iter().map(|group| group.read("memory.pressure")).find(|text| !text.is_empty());
         let text = own.or_else(|| fs::read_to_string("/proc/pressure/memory").ok()).unwrap_or_default();
         text.lines().find_map(|line| line.strip_prefix("full avg10=")?.split(' ').next()?.parse().ok()).unwrap_or(0.0)
-    }
-
-    pub fn is_found(&self) -> bool {
-        Status::read(format!("/proc/{}", self.pid)).is_ok_and(|status| status.bytes("VmRSS") > 0)
     }
 
     pub fn is_same_place(&self, other: &Self) -> bool {
@@ -173,7 +187,7 @@ mod tests {
             }
             let (groups, is_version_1) =
                 locate(membership, &format!("1 2 0:3 / {} rw - {kind}", tree.path().display())).unwrap();
-            let limit = Limits { pid: 0, groups, is_version_1 }.tightest().unwrap();
+            let limit = Limits { pid: 0, memberships: membership.into(), groups, is_version_1 }.nearest().any.unwrap();
             assert_eq!(limit, Limit { name: "the limit of cgroup /job".into(), bytes: 1000, used: 600 });
         }
     }

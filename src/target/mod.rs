@@ -5,6 +5,7 @@ pub mod core;
 pub mod elf;
 pub mod files;
 pub mod footprint;
+pub mod kin;
 pub mod launch;
 pub mod limits;
 pub mod maps;
