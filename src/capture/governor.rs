@@ -32,7 +32,8 @@ struct Flow {
     /// The mean with which the running countdown was drawn.
     gap: f64,
     held: f64,
-    /// These three fade with time.
+    /// These four fade with time. The crest is the most that was still held after a free.
+    crest: f64,
     freed: f64,
     samples: f64,
     seconds: f64,
@@ -82,7 +83,14 @@ impl Governor {
     }
 
     fn flow(&mut self, stream: Stream) -> &mut Flow {
-        self.flows.entry(stream).or_insert(Flow { gap: FINEST_GAP, held: 0.0, freed: 0.0, samples: 0.0, seconds: 0.0 })
+        self.flows.entry(stream).or_insert(Flow {
+            gap: FINEST_GAP,
+            held: 0.0,
+            crest: 0.0,
+            freed: 0.0,
+            samples: 0.0,
+            seconds: 0.0,
+        })
     }
 
     fn count_sample(&mut self, stream: Stream) -> &mut Flow {
@@ -113,6 +121,7 @@ impl Governor {
     pub fn freed(&mut self, stream: Stream, bytes: f64) {
         let flow = self.flow(stream);
         flow.held = (flow.held - bytes).max(0.0);
+        flow.crest = flow.crest.max(flow.held);
         flow.freed += bytes;
         self.held = (self.held - bytes).max(0.0);
     }
@@ -124,7 +133,9 @@ impl Governor {
     fn wanted_gap(&self, flow: &Flow) -> f64 {
         // The newest sample has had no chance to be freed.
         let survived = (flow.held - flow.gap).max(0.0);
-        let survival = survived / (survived + flow.freed).max(1.0);
+        let share_of = |held: f64| held / (held + flow.freed).max(1.0);
+        // A holding that has just been released is no churn, and may well be built again.
+        let survival = share_of(survived).max(0.5 * share_of(flow.crest));
         // A new stream starts with a little allowance, so that a short burst is seen.
         let allowance = self.fair_rate * self.boost * (flow.seconds + 0.25) + SAMPLES_PER_HOLDING * survival;
         let widening = (self.overdraft() / DEBT_PER_DOUBLING).exp2();
@@ -186,6 +197,7 @@ impl Governor {
         // Quiet streams leave what they do not use to the busy ones.
         let mut claims = 0.0;
         for flow in self.flows.values_mut() {
+            flow.crest *= fade;
             flow.freed *= fade;
             flow.samples *= fade;
             flow.seconds = flow.seconds * fade + MEMORY * (1.0 - fade);
@@ -291,6 +303,17 @@ mod tests {
         }
         assert!(2.0 * variance.sqrt() < 0.12 * estimate, "{estimate} {variance}");
         assert!(waited < 1200.0 * 100e-6, "{waited}");
+    }
+
+    #[test]
+    fn a_holding_that_is_built_again_is_known_again() {
+        let mut simulation = Simulation::new(1);
+        let (first, _) = simulation.allocate(0, 4096, 16_384, true);
+        (0..256).for_each(|_| simulation.governor.freed(Stream(0), first / 256.0));
+        simulation.tick();
+        simulation.countdowns[0] = simulation.governor.next_countdown(Stream(0));
+        let (estimate, variance) = simulation.allocate(0, 4096, 16_384, true);
+        assert!(2.0 * variance.sqrt() < 0.25 * estimate, "{estimate} {variance}");
     }
 
     #[test]
