@@ -21,6 +21,7 @@ from harness import (
     memattach,
     memray,
     private_bytes,
+    processor_seconds,
     workload_command,
 )
 
@@ -42,10 +43,10 @@ def peer_slowdown(peer: Peer, name: str, window: float, scratch: Path) -> str:
 
 
 def overhead(options: argparse.Namespace, scratch: Path) -> None:
-    print("| Workload | memattach | After detach | Fewest samples | Longest pause | memray | heaptrack |")
-    print("|---|---|---|---|---|---|---|")
+    print("| Workload | memattach | After detach | Its processor time | Fewest samples | Longest pause | memray | heaptrack |")
+    print("|---|---|---|---|---|---|---|---|")
     for name in options.workloads:
-        during, after, samplings = [], [], []
+        during, after, busy, samplings = [], [], [], []
         for _ in range(options.rounds):
             # New twins each round, so that "before" is one that was never attached to.
             with Twins(name, scratch) as twins:
@@ -53,7 +54,10 @@ def overhead(options: argparse.Namespace, scratch: Path) -> None:
                 with memattach(
                     twins.subject.pid, scratch / "capture", "--no-account", watches=options.watch
                 ) as capture:
-                    recorded = twins.ratio(options.window)
+                    recorded = twins.ratio(options.window / 2) / 2
+                    began, used = time.perf_counter(), processor_seconds(capture.process.pid)
+                    recorded += twins.ratio(options.window / 2) / 2
+                    busy.append((processor_seconds(capture.process.pid) - used) / (time.perf_counter() - began))
                 detached = twins.ratio(options.window / 2)
             during.append(2 * recorded / (before + detached))
             after.append(detached / before)
@@ -65,7 +69,8 @@ def overhead(options: argparse.Namespace, scratch: Path) -> None:
             peer_slowdown(peer, name, options.window / 2, scratch) if applies and not options.no_peers else "–"
             for peer, applies in [(memray, name in NAMES[:3]), (heaptrack, name != "workers")]
         ]
-        cells = [name, with_error(during), with_error(after), str(fewest), f"{longest * 1000:.1f} ms", *peers]
+        cells = [name, with_error(during), with_error(after), f"{statistics.mean(busy):.1%}", str(fewest)]
+        cells += [f"{longest * 1000:.1f} ms", *peers]
         print("|", " | ".join(cells), "|", flush=True)
 
 

@@ -80,6 +80,11 @@ def workload_command(name: str, scratch: Path) -> list[str | Path]:
     return [scratch / name]
 
 
+def processor_seconds(pid: int) -> float:
+    user, system = Path(f"/proc/{pid}/stat").read_text().rsplit(")")[-1].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
 @dataclass
 class Capture:
     folder: Path
