@@ -1,7 +1,7 @@
 //! What each frame is called in a picture, whose code it is, and whether it is mere plumbing.
 
 use super::names::{file_name, project_path, without_lists};
-use crate::recording::{Frame, FrameKind, Recording, is_installed, library_path};
+use crate::recording::{Frame, FrameKind, Recording, is_installed};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Role {
@@ -136,7 +136,7 @@ impl Context<'_> {
 
     fn python(&self, frame: &Frame) -> Label {
         let file = frame.file.as_deref().unwrap_or_default();
-        let in_library = library_path(file);
+        let in_library = frame.library_path();
         let path = in_library.unwrap_or_else(|| project_path(file, &self.roots));
         let plumbing = in_library.and_then(|path| match path {
             _ if path.starts_with("<frozen importlib") || path.starts_with("importlib/") => Some(Plumbing::Import),

@@ -58,7 +58,6 @@ pub fn project_path<'a>(path: &'a str, roots: &[&str]) -> &'a str {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::recording::library_path;
     use proptest::prelude::*;
 
     #[test]
@@ -76,10 +75,7 @@ mod tests {
     }
 
     #[test]
-    fn paths_are_relative_to_their_package_or_project() {
-        assert_eq!(library_path("/v/lib/python3.12/site-packages/torch/nn/init.py"), Some("torch/nn/init.py"));
-        assert_eq!(library_path("/usr/lib/python3.14t/json/decoder.py"), Some("json/decoder.py"));
-        assert_eq!(library_path("/srv/lib/python3.x/app.py"), None);
+    fn paths_are_relative_to_their_project() {
         assert_eq!(project_path("/srv/app/jobs/train.py", &["/", "/srv/app"]), "jobs/train.py");
         assert_eq!(project_path("/srv/application/x/y.py", &["/srv/app"]), "x/y.py");
     }

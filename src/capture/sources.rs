@@ -4,6 +4,7 @@ use super::stacks::RawFrame;
 use crate::pyframes::{Function, Scopes};
 use crate::recording::{Frame, FrameKind, Record, is_installed};
 use crate::target::Subject;
+use crate::target::packages::Packages;
 use crate::unwind::{Place, Symbolizer};
 use rustc_hash::FxHashMap;
 use std::cell::OnceCell;
@@ -30,11 +31,12 @@ pub struct Sources {
     process_started: SystemTime,
     cache: FxHashMap<String, Option<Source>>,
     cached_bytes: usize,
+    packages: Packages,
 }
 
 impl Sources {
     pub fn new(subject: Arc<dyn Subject>, process_started: SystemTime) -> Self {
-        Self { subject, process_started, cache: FxHashMap::default(), cached_bytes: 0 }
+        Self { subject, process_started, cache: FxHashMap::default(), cached_bytes: 0, packages: Packages::default() }
     }
 
     fn get(&mut self, path: &str) -> Option<&Source> {
@@ -57,7 +59,10 @@ impl Sources {
             RawFrame::Fixed(kind, name) => vec![Frame::named(*kind, *name)],
             RawFrame::Python(function, line) => {
                 let frame = Frame::named(FrameKind::Python, self.qualified_name(function));
-                vec![Frame { file: Some(function.file.clone()), line: Some(*line), ..frame }]
+                let file = &function.file;
+                let module =
+                    (!is_installed(file)).then(|| self.packages.folder_of(self.subject.files(), file)).flatten();
+                vec![Frame { file: Some(file.clone()), line: Some(*line), module: module.map(Into::into), ..frame }]
             }
             RawFrame::Native(module, address) => {
                 let frame = |place: Place| Frame {
@@ -83,7 +88,10 @@ impl Sources {
 
     /// The lines around a frame of the user's own code.
     pub fn context(&mut self, frame: &Frame) -> Option<Record> {
-        let file = frame.file.as_ref().filter(|file| frame.source.is_some() && !is_installed(file))?;
+        let file = frame
+            .file
+            .as_ref()
+            .filter(|file| frame.source.is_some() && !is_installed(file) && frame.library_path().is_none())?;
         let wanted = frame.line?.saturating_sub(CONTEXT)..=frame.line?.saturating_add(CONTEXT);
         let lines = (1..=*wanted.end()).zip(self.get(file)?.text.lines());
         let near = lines.filter(|(number, text)| wanted.contains(number) && text.len() <= LONGEST_LINE);

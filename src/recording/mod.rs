@@ -19,6 +19,6 @@ pub use file::{FILE_NAME, Writer, read};
 pub use history::*;
 pub use model::*;
 pub use moments::*;
-pub use paths::{is_installed, library_path};
+pub use paths::is_installed;
 pub use process::*;
 pub use series::Series;

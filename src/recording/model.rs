@@ -1,6 +1,7 @@
 //! The data model. Fields and variants are stored by position: append variants, and change nothing else
 //! without a new format version and a migration.
 
+use super::paths::library_path;
 use super::{Process, Update};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -41,7 +42,8 @@ pub struct Frame {
     pub name: String,
     pub file: Option<String>,
     pub line: Option<u32>,
-    /// The path of a native frame's executable or library.
+    /// The path of a native frame's executable or library. For Python, the folder that its file was installed
+    /// into, where the path does not show that.
     pub module: Option<String>,
     pub inlined: bool,
     /// The text of that line.
@@ -51,6 +53,12 @@ pub struct Frame {
 }
 
 impl Frame {
+    /// The path of a Python frame's file inside its installed package or the standard library.
+    pub fn library_path(&self) -> Option<&str> {
+        let file = self.file.as_deref()?;
+        library_path(file).or_else(|| file.strip_prefix(self.module.as_deref()?)?.strip_prefix('/'))
+    }
+
     /// With the whole signature and path.
     pub fn full_name(&self) -> String {
         let inlined = if self.inlined { " [inlined]" } else { "" };

@@ -18,3 +18,15 @@ pub fn is_installed(path: &str) -> bool {
         || path.contains("/.cargo/registry/")
         || library_path(path).is_some()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn paths_are_relative_to_their_package() {
+        assert_eq!(library_path("/v/lib/python3.12/site-packages/torch/nn/init.py"), Some("torch/nn/init.py"));
+        assert_eq!(library_path("/usr/lib/python3.14t/json/decoder.py"), Some("json/decoder.py"));
+        assert_eq!(library_path("/srv/lib/python3.x/app.py"), None);
+    }
+}

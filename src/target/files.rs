@@ -5,6 +5,7 @@ use nix::errno::Errno;
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, open, openat, openat2};
 use nix::sys::stat::Mode;
 use nix::unistd::{Gid, Uid, geteuid, setfsgid, setfsuid};
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -54,19 +55,29 @@ impl Files {
 
     /// Only regular files open: the name comes from the target, and a pipe or a device could hang us.
     pub fn open(&self, path: &Path) -> io::Result<File> {
-        let path = self.working_directory.join(path);
-        let open = || {
-            let handle = File::from(self.resolve(&path)?);
+        self.as_owner(|| {
+            let handle = File::from(self.resolve(path)?);
             if !handle.metadata()?.is_file() {
                 return Err(io::Error::other("not a regular file"));
             }
-            File::open(format!("/proc/self/fd/{}", handle.as_raw_fd()))
-        };
+            File::open(link_to(&handle))
+        })
+    }
+
+    /// The names of a folder's first entries.
+    pub fn list(&self, folder: &Path, most: usize) -> io::Result<Vec<OsString>> {
+        self.as_owner(|| {
+            let handle = self.resolve(folder)?;
+            fs::read_dir(link_to(&handle))?.take(most).map(|entry| Ok(entry?.file_name())).collect()
+        })
+    }
+
+    fn as_owner<T: Send>(&self, work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
         if geteuid().as_raw() == self.owner.user {
-            return open();
+            return work();
         }
         // These credentials are per thread, and this one ends with them.
-        let as_owner = || self.owner.assume().and_then(|()| open());
+        let as_owner = || self.owner.assume().and_then(|()| work());
         std::thread::scope(|scope| scope.spawn(as_owner).join()).unwrap_or_else(|_| Err(io::Error::other("panicked")))
     }
 
@@ -85,7 +96,7 @@ impl Files {
     }
 
     fn resolve(&self, path: &Path) -> nix::Result<OwnedFd> {
-        let flags = OFlag::O_PATH | OFlag::O_CLOEXEC;
+        let (path, flags) = (&self.working_directory.join(path), OFlag::O_PATH | OFlag::O_CLOEXEC);
         match openat2(&self.root, path, OpenHow::new().flags(flags).resolve(ResolveFlag::RESOLVE_IN_ROOT)) {
             // Before Linux 5.6, or under an old container runtime's filter.
             Err(Errno::ENOSYS | Errno::EPERM | Errno::EAGAIN) => {
@@ -94,6 +105,10 @@ impl Files {
             result => result,
         }
     }
+}
+
+fn link_to(handle: &impl AsRawFd) -> String {
+    format!("/proc/self/fd/{}", handle.as_raw_fd())
 }
 
 impl Owner {

@@ -124,6 +124,29 @@ fn a_program_frozen_with_pyinstaller() {
 }
 
 #[test]
+fn a_library_that_pip_has_installed_beside_the_users_code_is_not_blamed() {
+    let folder = tempfile::tempdir().unwrap();
+    let make_wheel = r"import zipfile
+with zipfile.ZipFile('loader-1-py3-none-any.whl', 'w') as wheel:
+    wheel.writestr('loader/__init__.py', 'def load():\n    return bytes([1]) * (64 << 20)')
+    wheel.writestr('loader-1.dist-info/METADATA', 'Metadata-Version: 2.1\nName: loader\nVersion: 1')
+    wheel.writestr('loader-1.dist-info/WHEEL', 'Wheel-Version: 1.0\nRoot-Is-Purelib: true')
+    wheel.writestr('loader-1.dist-info/RECORD', '')";
+    let install = ["-m", "pip", "install", "--no-index", "--target", ".", "loader-1-py3-none-any.whl"];
+    for arguments in [&["-c", make_wheel][..], &install] {
+        run(Command::new(python_with_torch()).args(arguments).current_dir(&folder));
+    }
+    fs::write(folder.path().join("handler.py"), "import loader\ndef handle():\n    return loader.load()").unwrap();
+    let mut program =
+        Program::start(Command::new(python("3.12")).arg(fixture("orders.py")).env("PYTHONPATH", folder.path()));
+    program.order("import handler");
+    let capture =
+        record(&mut program, |program| program.order("handler.result = handler.loader.cached = handler.handle()"));
+    let first = &capture.summary["findings"][0];
+    assert!(first["site"]["function"] == "handle" && first["holder"] == "handler.result", "{}", capture.text);
+}
+
+#[test]
 fn free_threaded_interpreters() {
     check_interpreter(&python("3.13t"));
     check_interpreter(&python("3.14t"));

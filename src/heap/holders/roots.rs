@@ -9,6 +9,7 @@ use crate::heap::python::{containers::early_string, locals};
 use crate::pyframes::layout::body;
 use crate::recording::{Origin, is_installed};
 use crate::target::Memory;
+use crate::target::packages::Packages;
 use crate::target::ranges::Ranges;
 use crate::target::reader::Window;
 use std::ops::Range;
@@ -26,11 +27,13 @@ struct Frame {
     slots: Vec<(Option<String>, Id)>,
 }
 
-fn origin_of(file: Option<&str>) -> Origin {
-    if file.is_some_and(|file| !is_installed(file)) { Origin::User } else { Origin::Library }
+fn origin_of(graph: &Graph, packages: &mut Packages, file: Option<&str>) -> Origin {
+    let files = graph.memory.memory.modules.subject.files();
+    let is_own = file.is_some_and(|file| !is_installed(file) && packages.folder_of(files, file).is_none());
+    if is_own { Origin::User } else { Origin::Library }
 }
 
-fn modules(graph: &Graph) -> Vec<Module> {
+fn modules(graph: &Graph, packages: &mut Packages) -> Vec<Module> {
     let (memory, layout) = (&graph.memory, graph.layout());
     let read = |object: Id| {
         let dict = memory.peek(graph.address(object), layout.header() + body::MODULE_DICT);
@@ -38,7 +41,7 @@ fn modules(graph: &Graph) -> Vec<Module> {
         let origin = if name == "__main__" {
             Origin::User
         } else {
-            origin_of(early_string(memory, layout, dict, "__file__").as_deref())
+            origin_of(graph, packages, early_string(memory, layout, dict, "__file__").as_deref())
         };
         Some(Module { name, origin, object, dict: graph.resolve(dict)? })
     };
@@ -55,13 +58,14 @@ fn definitions(graph: &Graph, modules: &[Module]) -> Vec<Id> {
     values.filter(|&id| matches!(graph.shape_of(id), Some(Shape::Function | Shape::Type))).collect()
 }
 
-fn frames(graph: &Graph) -> Vec<Frame> {
+fn frames(graph: &Graph, packages: &mut Packages) -> Vec<Frame> {
     let describe = |frame: crate::pyframes::Frame| {
         let slots = locals::of_frame(&graph.memory, graph.layout(), frame.addresses).into_iter();
         let slots = slots.filter_map(|(name, pointer)| {
             Some((name, graph.resolve(pointer).filter(|&id| graph.type_of(id).is_some())?))
         });
-        let (name, origin) = (format!("{}.<locals>", frame.function.name), origin_of(Some(&frame.function.file)));
+        let (name, origin) =
+            (format!("{}.<locals>", frame.function.name), origin_of(graph, packages, Some(&frame.function.file)));
         Frame { name, origin, slots: slots.collect() }
     };
     locals::running_frames(&graph.memory, graph.runtime).into_iter().map(describe).collect()
@@ -69,7 +73,8 @@ fn frames(graph: &Graph) -> Vec<Frame> {
 
 /// Also returns how many objects turned out to have been freed meanwhile.
 pub fn grow<'g, 'a>(graph: &'g Graph<'a>, stacks: &Ranges) -> (Tree<'g, 'a>, u64) {
-    let (mut tree, modules, frames) = (Tree::new(graph), modules(graph), frames(graph));
+    let packages = &mut Packages::default();
+    let (mut tree, modules, frames) = (Tree::new(graph), modules(graph, packages), frames(graph, packages));
     // No path leads through another module.
     modules.iter().flat_map(|module| [module.object, module.dict]).for_each(|id| tree.reserve(id));
     // What a library's functions and classes lead to is the library's, also where the user has imported them.
