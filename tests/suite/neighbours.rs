@@ -78,9 +78,10 @@ fn a_full_disk_costs_the_files_but_not_the_summary() {
         .output()
         .unwrap();
     let (summary, errors) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+    let place = format!("habits.py:{}", line_of("habits.py", "# leaks"));
     assert!(
-        output.status.code() == Some(1) && errors.contains("No space left") && summary.starts_with("Memory is growing"),
-        "{errors}"
+        output.status.code() == Some(1) && errors.contains("No space left") && summary.contains(&place),
+        "{errors}{summary}"
     );
     assert_eq!(code_bytes(program.pid), code);
 }
