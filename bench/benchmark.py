@@ -43,8 +43,9 @@ def peer_slowdown(peer: Peer, name: str, window: float, scratch: Path) -> str:
 
 
 def overhead(options: argparse.Namespace, scratch: Path) -> None:
-    print("| Workload | memattach | After detach | Its processor time | Fewest samples | Longest pause | memray | heaptrack |")
-    print("|---|---|---|---|---|---|---|---|")
+    headings = ["Workload", "memattach", "After detach", "Its processor time", "Fewest samples", "Longest pause"]
+    headings += ["memray", "heaptrack"]
+    print("|", " | ".join(headings), "|\n" + "|---" * len(headings) + "|")
     for name in options.workloads:
         during, after, busy, samplings = [], [], [], []
         for _ in range(options.rounds):
