@@ -61,6 +61,17 @@ impl Trend {
         self.0.iter().fold((0.0, 0.0), step).1
     }
 
+    /// The same without one rise that dwarfs the rest and is never undone, and that rise. A block from before the
+    /// recording makes one when it is first resized.
+    pub fn without_leap(&self) -> Option<(Self, f64)> {
+        let steps = self.0.windows(2).map(|pair| pair[1] - pair[0]);
+        let first = self.0.first().copied().into_iter();
+        let (at, leap) = first.chain(steps).enumerate().max_by(|a, b| a.1.total_cmp(&b.1))?;
+        let lowered = self.0.iter().enumerate().map(|(index, value)| if index < at { *value } else { value - leap });
+        (leap >= 0.4 * self.last() && self.deepest_fall() <= 0.1 * leap)
+            .then(|| (Self(lowered.map(|value| value.max(0.0)).collect()), leap))
+    }
+
     fn rises(&self) -> Vec<usize> {
         (0..self.0.len().saturating_sub(1)).filter(|&at| self.0[at + 1] > self.0[at] + 0.001 * self.last()).collect()
     }
@@ -97,9 +108,18 @@ impl Trend {
         self.last() - self.low(0.7, 1.0)
     }
 
+    /// How far it ended above everything in the first half.
+    pub fn second_half_rise(&self) -> f64 {
+        self.last() - self.high(0.0, 0.5)
+    }
+
+    pub fn floor_rise(&self) -> f64 {
+        self.low(0.75, 1.0) - self.low(0.0, 0.25)
+    }
+
     /// How much it rose for good: by its floor, or else above everything in the first half.
     pub fn lasting_rise(&self) -> f64 {
-        (self.low(0.75, 1.0) - self.low(0.0, 0.25)).max(self.last() - self.high(0.0, 0.5))
+        self.floor_rise().max(self.second_half_rise())
     }
 }
 
@@ -121,6 +141,15 @@ mod tests {
             grows(|t| if t < 40.0 { 0.0 } else { t - 39.0 + 8.0 * ((t + 1.0) % 2.0) }),
             "late, and under temporaries"
         );
+    }
+
+    #[test]
+    fn an_old_block_that_is_resized_hides_no_growth() {
+        let trend =
+            |slope: f64| Trend((1..=60).map(|t| slope * f64::from(t) + if t > 20 { 900.0 } else { 0.0 }).collect());
+        let (rest, leap) = trend(1.0).without_leap().unwrap();
+        assert!(!trend(1.0).is_growing() && rest.is_growing() && leap == 901.0);
+        assert!(!trend(0.0).without_leap().unwrap().0.is_growing());
     }
 
     #[test]

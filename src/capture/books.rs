@@ -2,12 +2,14 @@
 
 use super::events::BlockId;
 use crate::heap::Samples;
-use crate::recording::{Band, Change, Epoch, Estimate, Held, Interval, StackId, Step, Usage};
+use crate::recording::{Band, Change, Enlargement, Epoch, Estimate, Held, Interval, StackId, Step, Usage};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 const MOST_FREED: usize = 1 << 15;
+/// A smaller block's growth is not worth storing.
+const SMALLEST_ENLARGED: u64 = 1 << 20;
 
 #[derive(Clone, Debug)]
 pub struct Block {
@@ -84,6 +86,8 @@ struct Account {
     allocated_blocks: f64,
     allocated_before_epoch: f64,
     last_weighed_share: Option<f64>,
+    largest_in_epoch: u64,
+    enlargement: Enlargement,
 }
 
 /// Which stacks have changed since each kind of hand-over.
@@ -93,6 +97,7 @@ struct Changed {
     epoch_peak: FxHashSet<StackId>,
     usage: FxHashSet<StackId>,
     peak: FxHashSet<StackId>,
+    enlargements: FxHashSet<StackId>,
 }
 
 #[derive(Default)]
@@ -130,7 +135,10 @@ impl Books {
     }
 
     pub fn samples(&self) -> Samples {
+        let enlargements = (0..).zip(&self.accounts).map(|(stack, account)| (stack, account.enlargement));
+        let enlarged = enlargements.filter(|(_, it)| it.is_steady() && it.last.1 >= SMALLEST_ENLARGED);
         Samples {
+            enlarged: enlarged.map(|(stack, it)| (stack, it.last.1)).collect(),
             live: self.blocks.values().map(|block| (block.stack, block.range.start, block.resident() as u64)).collect(),
             freed: self.freed.iter().map(|(&start, &(end, stack))| (stack, start..end)).collect(),
             ..Samples::default()
@@ -163,6 +171,7 @@ impl Books {
         let account = self.account(block.stack);
         account.allocated.add(1.0, size, block.scale);
         account.allocated_blocks += block.scale;
+        account.largest_in_epoch = account.largest_in_epoch.max(block.range.end - block.range.start);
         self.allocated += size * block.scale;
         self.insert(id, block);
     }
@@ -207,7 +216,7 @@ impl Books {
         if block.is_copy {
             self.in_copies += sign as f64 * block.resident();
         }
-        let Changed { epoch, epoch_peak, usage, peak } = &mut self.changed;
+        let Changed { epoch, epoch_peak, usage, peak, .. } = &mut self.changed;
         for changed in [epoch, epoch_peak, usage, peak] {
             changed.insert(block.stack);
         }
@@ -245,9 +254,14 @@ impl Books {
         }
     }
 
-    pub fn take_epoch(&mut self) -> Epoch {
+    pub fn take_epoch(&mut self, time_ms: u64) -> Epoch {
         let change = |stack: StackId| {
             let account = &mut self.accounts[stack as usize];
+            if account.largest_in_epoch > 0 {
+                account.enlargement.note(time_ms, std::mem::take(&mut account.largest_in_epoch));
+                let is_notable = account.enlargement.rises > 0 && account.enlargement.last.1 >= SMALLEST_ENLARGED;
+                self.changed.enlargements.extend(is_notable.then_some(stack));
+            }
             let before = std::mem::replace(&mut account.allocated_before_epoch, account.allocated.bytes);
             let resident = account.holding.resident.estimate().bytes;
             let at_peak = self.at_epoch_peak.remove(&stack);
@@ -257,13 +271,15 @@ impl Books {
         Epoch { changes: self.changed.epoch.drain().map(change).collect(), peak: std::mem::take(&mut self.epoch_peak) }
     }
 
-    pub fn take_totals(&mut self) -> [Step; 2] {
+    pub fn take_totals(&mut self) -> [Step; 3] {
         let usage = |stack: StackId| {
             let account = &self.accounts[stack as usize];
             let (allocated, allocated_blocks) = (account.allocated.estimate(), account.allocated_blocks.round() as u64);
             (stack, Usage { held: account.holding.held(), allocated, allocated_blocks })
         };
+        let enlargement = |stack: StackId| (stack, self.accounts[stack as usize].enlargement);
         [
+            Step::Enlargements(self.changed.enlargements.drain().map(enlargement).collect()),
             Step::Usage(self.changed.usage.drain().map(usage).collect()),
             Step::Peak(self.peak_ms, self.peak_changes.drain().collect()),
         ]

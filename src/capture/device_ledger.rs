@@ -250,7 +250,7 @@ impl<'a> DeviceLedger<'a> {
 
     pub fn close_epoch(&mut self, time_ms: u64) -> impl Iterator<Item = Update> {
         self.devices.iter_mut().map(move |(&index, it)| {
-            Update::Device(index, DeviceUpdate::Step(Step::Epoch(time_ms, it.books.take_epoch())))
+            Update::Device(index, DeviceUpdate::Step(Step::Epoch(time_ms, it.books.take_epoch(time_ms))))
         })
     }
 

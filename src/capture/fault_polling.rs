@@ -6,10 +6,10 @@
 use super::attendants::Desk;
 use super::stage::Stage;
 use super::territory::Ground;
+use crate::common::locked;
 use crate::target::Process;
 use crate::target::stop::{ERESTART_RESTARTBLOCK, while_one_is_stopped};
 use rustc_hash::FxHashMap;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 const PERIOD: Duration = Duration::from_millis(40);
@@ -27,9 +27,9 @@ pub fn run(stage: &Stage, desk: &Desk) {
     let (first_size, first_unexplained) = (process.virtual_size(), stage.unexplained());
     let (mut faults, mut blamed, mut blamed_copies, mut misses) = (census(), 0, 0, 0);
     while desk.rest(PERIOD) {
-        let copied = stage.copied.load(Relaxed);
-        let (copies, unexplained) = (copied - blamed_copies, stage.unexplained());
-        blamed = blamed.min(unexplained);
+        let (copied, unexplained) = (locked(&stage.copied).bytes, stage.unexplained());
+        (blamed, blamed_copies) = (blamed.min(unexplained), copied.min(blamed_copies));
+        let copies = copied - blamed_copies;
         if (unexplained - blamed).max(copies) < SMALLEST_GROWTH {
             continue;
         }

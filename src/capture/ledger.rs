@@ -5,7 +5,7 @@ use super::device_ledger::{DeviceLedger, Witness};
 use super::events::{Batch, BlockId, Event, Origin, Sample};
 use super::scribe::Outlet;
 use super::stacks::Stacks;
-use super::stage::Stage;
+use super::stage::{Copied, Stage};
 use super::territory::Ground;
 use super::weigher::{SMALLEST_WEIGHED, Weigher};
 use crate::common::locked;
@@ -13,6 +13,7 @@ use crate::heap::Samples;
 use crate::recording::{self, Progress, Step, Update};
 use crate::target::residency::Pagemap;
 use rustc_hash::FxHashMap;
+use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::Receiver;
 
@@ -36,6 +37,9 @@ pub struct Ledger<'a> {
     devices: DeviceLedger<'a>,
     weigher: Weigher<'a>,
     sightings: Vec<BlockId>,
+    /// Samples of copied pages with their times, oldest first, and the last exact figure that they were held against.
+    copies: VecDeque<(u64, BlockId)>,
+    copied: Copied,
     updates: Vec<Update>,
     progress: Progress,
     /// The most that was resident or requested when the scribe last heard from us.
@@ -54,6 +58,8 @@ impl<'a> Ledger<'a> {
             devices: DeviceLedger::new(stage, trace_length),
             weigher,
             sightings: Vec::new(),
+            copies: VecDeque::new(),
+            copied: Copied::default(),
             updates: Vec::new(),
             progress: Progress::default(),
             delivered_high: stage.rss_start,
@@ -131,6 +137,7 @@ impl<'a> Ledger<'a> {
             self.set_shares(shares);
         }
         self.follow_rss(batch.progress.rss_end);
+        self.follow_copies();
         self.books.observe(now);
 
         self.updates
@@ -169,6 +176,7 @@ impl<'a> Ledger<'a> {
             sample.id,
             Block { stack, range, scale, share: weighed.unwrap_or(1.0), is_weighed: true, is_page: !is_copy, is_copy },
         );
+        self.copies.extend(is_copy.then_some((progress.elapsed_ms, sample.id)));
         match is_fault {
             true => self.weigher.follow(sample.id, 0, progress.elapsed_ms),
             false => {
@@ -185,6 +193,20 @@ impl<'a> Ledger<'a> {
             && self.books.resident().1 - 0.5 * newest.resident() > self.unexplained(rss, 0.0)
         {
             self.sightings.pop().and_then(|id| self.books.remove(id));
+        }
+    }
+
+    /// After another fork the same pages are copied again, so the oldest samples beyond the exact figure have gone.
+    fn follow_copies(&mut self) {
+        let copied = *locked(&self.stage.copied);
+        if std::mem::replace(&mut self.copied, copied) == copied {
+            return;
+        }
+        let earlier = self.copies.iter().take_while(|(time_ms, _)| *time_ms < copied.time_ms);
+        let sampled: f64 = earlier.filter_map(|(_, id)| self.books.block(*id)).map(Block::resident).sum();
+        let mut excess = sampled - (1.0 + ALLOCATOR_OVERHEAD) * copied.bytes as f64;
+        while let Some((_, id)) = (excess >= 1.0).then(|| self.copies.pop_front()).flatten() {
+            excess -= self.books.remove(id).map_or(0.0, |block| block.resident());
         }
     }
 
@@ -238,7 +260,7 @@ impl<'a> Ledger<'a> {
     }
 
     fn close_epoch(&mut self, time_ms: u64) {
-        self.updates.push(Update::Step(Step::Epoch(time_ms, self.books.take_epoch())));
+        self.updates.push(Update::Step(Step::Epoch(time_ms, self.books.take_epoch(time_ms))));
         self.updates.extend(self.devices.close_epoch(time_ms));
     }
 

@@ -1,6 +1,7 @@
 //! Follows the kinds of growth that RSS and the allocators hide: copies of shared pages, and shared memory.
 
-use super::stage::Stage;
+use super::stage::{Copied, Stage};
+use crate::common::locked;
 use crate::recording::Split;
 use crate::target::process::Status;
 use crate::target::residency::Pagemap;
@@ -8,7 +9,6 @@ use crate::target::{PAGE, Process};
 use rustc_hash::FxHashMap;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 const PERIOD: Duration = Duration::from_millis(250);
@@ -48,17 +48,17 @@ impl Splits {
         self.split.shared_memory = status.bytes("RssShmem").max(self.files_in_memory(process));
         self.split.share = status.bytes("VmRSS");
         // This walks the page tables, which is only worth it where pages can be shared.
-        if let Some(rollup) = (family_size > 1 || self.last.is_none_or(|last| last.shared > NOTABLE_COPIES))
-            .then(|| Status::from_file(process.path("smaps_rollup")).ok())
-            .flatten()
-        {
+        let may_share =
+            family_size > 1 || self.last.is_none_or(|last| last.shared.max(self.split.copied) > NOTABLE_COPIES);
+        if let Some(rollup) = may_share.then(|| Status::from_file(process.path("smaps_rollup")).ok()).flatten() {
             let now = Reading { shared: rollup.bytes("Shared_Dirty"), faults: process.faults() };
             // Pages also stop being shared when the others copy them or exit, but that takes no faults here.
-            let copied = self.last.replace(now).map_or(0, |last| {
-                last.shared.saturating_sub(now.shared).min(now.faults.saturating_sub(last.faults) * PAGE)
-            });
-            (self.split.copied, self.split.share) = (self.split.copied + copied, rollup.bytes("Pss"));
-            stage.copied.store(self.split.copied, Relaxed);
+            let last = self.last.replace(now).unwrap_or(now);
+            let copied = last.shared.saturating_sub(now.shared).min(now.faults.saturating_sub(last.faults) * PAGE);
+            // A new fork, such as for each epoch's workers, shares the copies again.
+            self.split.copied = (self.split.copied + copied).saturating_sub(now.shared.saturating_sub(last.shared));
+            self.split.share = rollup.bytes("Pss");
+            *locked(&stage.copied) = Copied { bytes: self.split.copied, time_ms: stage.elapsed_ms() };
         }
         self.due = began
             + PERIOD.max(

@@ -26,6 +26,13 @@ struct Reading {
     paid_until: Instant,
 }
 
+/// The bytes that a process had copied at some time.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct Copied {
+    pub bytes: u64,
+    pub time_ms: u64,
+}
+
 /// What the threads of a recording share.
 pub struct Stage {
     pub target: Arc<Target>,
@@ -35,7 +42,7 @@ pub struct Stage {
     pub began: Instant,
     pub rss_start: u64,
     /// The pages that it has copied since `fork` shared them, and where more are, once that matters.
-    pub copied: AtomicU64,
+    pub copied: Mutex<Copied>,
     pub shared_pages: OnceLock<Ranges>,
     /// An allocation has failed.
     pub has_failed: AtomicBool,

@@ -32,6 +32,8 @@ const MIB: u64 = 1 << 20;
 pub struct Samples {
     /// Where each live one is, and the bytes that it stands for.
     pub live: Vec<(StackId, u64, u64)>,
+    /// The stacks that keep replacing a block with a larger one, and its last size.
+    pub enlarged: Vec<(StackId, u64)>,
     /// The last sampled block that was freed at each place.
     pub freed: Vec<(StackId, Range<u64>)>,
     pub devices: std::collections::BTreeMap<DeviceIndex, DeviceSamples>,
@@ -58,6 +60,7 @@ pub fn take_account(
     room: Option<u64>,
 ) -> io::Result<Account> {
     let footprint = &modules.subject.footprint()?;
+    let newest = sweep::newest_chunks(&modules.subject, footprint);
     let modules = &modules.updated(&footprint.mappings);
     let (memory, anonymous) = (Gentle { modules, footprint }, &footprint.anonymous);
     let resident = |ranges: &Ranges| ranges.iter().map(|range| anonymous.bytes_in(range)).sum::<u64>();
@@ -98,7 +101,8 @@ pub fn take_account(
             .push(format!("The memory of {count} of glibc's arenas was not found, so what is in it is missing."));
     }
     let (in_arenas, unknown) = take(&glibc.territory);
-    let swept = sweep::sweep(memory, &unknown, has_glibc, python.map(|python| &python.layout), &mut census);
+    let swept =
+        sweep::sweep(memory, &unknown, has_glibc.then_some(&newest), python.map(|python| &python.layout), &mut census);
     let stacks: Ranges = swept.stacks.iter().cloned().chain(main_stack.iter()).collect();
     let mut live_in_malloc = glibc.live_resident.min(in_arenas);
     let torn = glibc.torn_resident.min(in_arenas - live_in_malloc);
@@ -125,7 +129,10 @@ pub fn take_account(
                 (live_in_malloc, (taken, unknown)) = (live_in_malloc - in_malloc, take(&elsewhere));
                 add(&mut regions, part, "", in_malloc + taken);
             }
-            holders::find(&graph, &stacks, samples, &mut account);
+            for (part, bytes) in holders::find(&graph, &stacks, samples, &mut account) {
+                add(&mut regions, part, "", bytes.min(live_in_malloc));
+                live_in_malloc = live_in_malloc.saturating_sub(bytes);
+            }
         }
         None if python.and(room).is_some() => account.warnings.push(format!(
             "Objects and their holders were not read: that takes about {} MiB for {block_count} blocks, and only {} MiB \

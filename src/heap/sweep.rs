@@ -6,16 +6,19 @@ use super::glibc::mapped_chunk;
 use super::python::pools::{self, Pool};
 use crate::pyframes::layout::Layout;
 use crate::recording::Tally;
-use crate::target::maps;
+use crate::target::footprint::Footprint;
+use crate::target::maps::{self, Mapping};
 use crate::target::memory::word;
 use crate::target::ranges::Ranges;
 use crate::target::reader::Gentle;
 use crate::target::{Memory, PAGE};
+use rustc_hash::FxHashMap;
 use std::ops::Range;
 
 /// After this many pages that were nothing, only one in so many is looked at in a row of them.
 const PATIENCE: u64 = 200_000;
 const HURRIED_STEP: u64 = 64 * PAGE;
+const LONGEST_ROW: usize = 8;
 const LARGEST_STACK: u64 = 256 << 20;
 
 #[derive(Default)]
@@ -27,7 +30,30 @@ pub struct Swept {
     pub stacks: Vec<Range<u64>>,
 }
 
-pub fn sweep(memory: Gentle, pages: &Ranges, has_glibc: bool, python: Option<&Layout>, census: &mut Census) -> Swept {
+/// By start, the lengths of chunks with mappings of their own.
+pub type Chunks = FxHashMap<u64, u64>;
+
+/// The chunks with which mappings begin, where the kernel puts new ones. A temporary is gone before the sweep gets there.
+pub fn newest_chunks(memory: &impl Memory, footprint: &Footprint) -> Chunks {
+    let chunk_at = |at: u64| {
+        let header = footprint.anonymous.contains(at).then(|| memory.read_array::<16>(at).ok())??;
+        Some((at, mapped_chunk(&header)?))
+    };
+    let row = |mapping: &Mapping| {
+        std::iter::successors(chunk_at(mapping.range.start), move |&(at, length)| chunk_at(at + length))
+            .take(LONGEST_ROW)
+    };
+    footprint.mappings.iter().filter(|it| it.is_anonymous()).flat_map(row).collect()
+}
+
+/// `glibc` is its newest chunks, or `None` under another C library.
+pub fn sweep(
+    memory: Gentle,
+    pages: &Ranges,
+    glibc: Option<&Chunks>,
+    python: Option<&Layout>,
+    census: &mut Census,
+) -> Swept {
     let mappings = &memory.footprint.mappings;
     let private: Ranges = mappings.iter().filter(|it| it.is_anonymous()).map(|it| it.range.clone()).collect();
     let (pool_size, arena_size) = python.filter(|layout| !layout.free_threaded).map_or((0, 0), Layout::pool_and_arena);
@@ -45,7 +71,8 @@ pub fn sweep(memory: Gentle, pages: &Ranges, has_glibc: bool, python: Option<&La
                 length = memory.read_some(at, &mut page);
             }
             let bytes = &page[..length];
-            let fits = |length: &u64| has_glibc && private.run_at(at).is_some_and(|around| at + length <= around.end);
+            let fits = |length: &u64| private.run_at(at).is_some_and(|around| at + length <= around.end);
+            let chunk = glibc.and_then(|newest| newest.get(&at).copied().or_else(|| mapped_chunk(bytes))).filter(fits);
             at = if let Some(pool) = is_aligned.then(|| Pool::parse(bytes, pool_size)).flatten() {
                 swept.live_in_pools += Tally { count: pool.live, bytes: pool.live * pool.block_size };
                 if pool.live > 0 {
@@ -54,7 +81,7 @@ pub fn sweep(memory: Gentle, pages: &Ranges, has_glibc: bool, python: Option<&La
                 swept.pools.push(at..at + pool_size);
                 pool_end = at + pool_size;
                 pool_end
-            } else if let Some(length) = mapped_chunk(bytes).filter(fits) {
+            } else if let Some(length) = chunk {
                 swept.mapped_chunks += Tally { count: 1, bytes: length };
                 census.add(Source::Mapped, at + 16, length, 1);
                 swept.mapped.push(at..at + length);

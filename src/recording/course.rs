@@ -1,7 +1,7 @@
 //! How one memory, the host's or a device's, was used over a recording.
 
 use super::model::{Inconsistent, MOST_MS, require};
-use super::{Epoch, Held, Interval, Series, StackId, Usage};
+use super::{Enlargement, Epoch, Held, Interval, Series, StackId, Usage};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
@@ -13,6 +13,7 @@ pub struct Course {
     /// On a device, its `rss` is what is allocated there.
     pub timeline: Series<Interval>,
     pub history: Series<Epoch>,
+    pub enlargements: BTreeMap<StackId, Enlargement>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -22,6 +23,7 @@ pub enum Step {
     Peak(u64, Vec<(StackId, Held)>),
     Interval(u64, Interval),
     Epoch(u64, Epoch),
+    Enlargements(Vec<(StackId, Enlargement)>),
 }
 
 impl Step {
@@ -30,7 +32,7 @@ impl Step {
             Self::Usage(changes) => !changes.is_empty(),
             Self::Peak(_, changes) => !changes.is_empty(),
             Self::Epoch(_, epoch) => !epoch.changes.is_empty(),
-            Self::Interval(..) => false,
+            Self::Interval(..) | Self::Enlargements(_) => false,
         }
     }
 }
@@ -57,6 +59,10 @@ impl Course {
                 require(time < MOST_MS && epoch.changes.keys().all(exists))?;
                 self.history.push(time, epoch);
             }
+            Step::Enlargements(enlargements) => {
+                require(enlargements.iter().all(|(stack, _)| exists(stack)))?;
+                self.enlargements.extend(enlargements);
+            }
         }
         Ok(())
     }
@@ -65,6 +71,7 @@ impl Course {
         let mut steps = vec![
             Step::Usage(self.usage.clone().into_iter().collect()),
             Step::Peak(self.peak_ms, self.peak.clone().into_iter().collect()),
+            Step::Enlargements(self.enlargements.clone().into_iter().collect()),
         ];
         steps.extend(self.timeline.buckets().iter().map(|&(time, interval)| Step::Interval(time, interval)));
         steps.extend(self.history.buckets().iter().map(|(time, epoch)| Step::Epoch(*time, epoch.clone())));

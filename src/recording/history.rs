@@ -91,6 +91,44 @@ impl Merge for Epoch {
     }
 }
 
+/// How the largest block of a stack has changed. A buffer that grows by being replaced gets larger every time,
+/// which shows exactly however few of its copies are sampled.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Enlargement {
+    /// When it was first seen and when it last rose, each with its size then.
+    pub first: (u64, u64),
+    pub last: (u64, u64),
+    /// The later epochs in which the stack allocated a larger block than ever, and those with only smaller ones.
+    pub rises: u32,
+    pub stalls: u32,
+}
+
+impl Enlargement {
+    /// Sizes that vary by chance set a few records too, but mostly fall short of them.
+    const FEWEST_RISES: u32 = 5;
+
+    /// Takes in the largest block of an epoch.
+    pub fn note(&mut self, time_ms: u64, size: u64) {
+        match self.last.1 {
+            0 => (self.first, self.last) = ((time_ms, size), (time_ms, size)),
+            largest if size > largest => (self.last, self.rises) = ((time_ms, size), self.rises.saturating_add(1)),
+            _ => self.stalls = self.stalls.saturating_add(1),
+        }
+    }
+
+    pub fn is_steady(&self) -> bool {
+        self.rises >= Self::FEWEST_RISES.max(self.stalls)
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.last.1.saturating_sub(self.first.1)
+    }
+
+    pub fn length_ms(&self) -> u64 {
+        self.last.0.saturating_sub(self.first.0)
+    }
+}
+
 /// How a process's memory divides, at the end of a stretch of time.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Split {
@@ -116,6 +154,20 @@ impl Merge for Split {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_block_that_keeps_getting_larger_is_enlarged() {
+        let is_steady = |size: &mut dyn FnMut(u64) -> u64| {
+            let mut enlargement = Enlargement::default();
+            (0..60).for_each(|epoch| enlargement.note(100 * epoch, size(epoch)));
+            enlargement.is_steady()
+        };
+        let mut random = fastrand::Rng::with_seed(1);
+        assert!(is_steady(&mut |epoch| 1_000_000 + epoch));
+        assert!(is_steady(&mut |epoch| if epoch % 3 == 1 { 10 } else { 1000 + epoch }), "beside a smaller one");
+        assert!(!is_steady(&mut |epoch| 1 + epoch % 20), "started afresh");
+        assert!((0..1000).all(|_| !is_steady(&mut |_| random.u64(1..1 << 20))), "by chance");
+    }
 
     #[test]
     fn merged_epochs_keep_who_held_what_at_the_higher_peak() {

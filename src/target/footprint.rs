@@ -8,6 +8,7 @@ use std::io;
 
 /// The page map is read in steps of this much address space.
 const STEP: u64 = 256 << 20;
+const MOST_READ_AGAIN: u64 = 4 << 30;
 
 #[derive(Default)]
 pub struct Footprint {
@@ -28,45 +29,66 @@ struct Figures {
     swap: u64,
 }
 
+/// A mapping's pages that are present, anonymous and swapped.
+type Pages = [Ranges; 3];
+
 impl Footprint {
     pub fn of(process: &Process) -> io::Result<Self> {
-        let pagemap = Pagemap::open(process)?;
-        let (mappings, figures): (Vec<_>, Vec<_>) = parse(&std::fs::read(process.path("smaps"))?).into_iter().unzip();
-        if mappings.is_empty() {
+        let (pagemap, listed) = (Pagemap::open(process)?, parse(&std::fs::read(process.path("smaps"))?));
+        if listed.is_empty() {
             return Err(io::Error::other("it has exited"));
         }
-        let mut footprint = Self { share: Some(figures.iter().map(|it| it.pss).sum()), ..Self::default() };
-        for (mapping, figures) in mappings.iter().zip(figures).filter(|(_, figures)| figures.rss + figures.swap > 0) {
-            let pages = |doubts| {
-                let mut sets: [Ranges; 3] = Default::default();
-                for start in mapping.range.clone().step_by(STEP as usize) {
-                    pagemap.visit(process, start..mapping.range.end.min(start + STEP), doubts, |page, state| {
-                        let belongs = [
-                            matches!(state, Page::Named | Page::Anonymous),
-                            state == Page::Anonymous,
-                            state == Page::Swapped,
-                        ];
-                        sets.iter_mut()
-                            .zip(belongs)
-                            .filter(|(_, is)| *is)
-                            .for_each(|(set, _)| set.push(page..page + PAGE));
-                    })?;
-                }
-                io::Result::Ok(sets)
-            };
+        let mut footprint = Self { share: Some(listed.iter().map(|(_, it)| it.pss).sum()), ..Self::default() };
+        let mut surveyed = Vec::new();
+        for (mapping, figures) in listed {
+            let read = |doubts| pages_of(process, &pagemap, &mapping, doubts);
+            let mut pages = if figures.rss + figures.swap > 0 { read(false)? } else { Pages::default() };
             // Only where the kernel counts fewer pages than are present can some be its zero page.
-            let mut sets = pages(false)?;
-            if sets[0].total() > figures.rss && mapping.is_anonymous() {
-                sets = pages(true)?;
+            if pages[0].total() > figures.rss && mapping.is_anonymous() {
+                pages = read(true)?;
             }
-            let Self { present, anonymous, swapped, .. } = &mut footprint;
-            [present, anonymous, swapped]
-                .into_iter()
-                .zip(sets)
-                .for_each(|(all, new)| new.iter().for_each(|run| all.push(run)));
+            surveyed.push((mapping, pages));
         }
-        Ok(Self { mappings, ..footprint })
+        for (mapping, pages) in brought_up_to_date(process, &pagemap, surveyed) {
+            let Self { mappings, present, anonymous, swapped, .. } = &mut footprint;
+            mappings.push(mapping);
+            for (all, new) in [present, anonymous, swapped].into_iter().zip(pages) {
+                new.iter().for_each(|run| all.push(run));
+            }
+        }
+        Ok(footprint)
     }
+}
+
+fn pages_of(process: &Process, pagemap: &Pagemap, mapping: &Mapping, doubts: bool) -> io::Result<Pages> {
+    let mut sets = Pages::default();
+    for start in mapping.range.clone().step_by(STEP as usize) {
+        pagemap.visit(process, start..mapping.range.end.min(start + STEP), doubts, |page, state| {
+            let belongs =
+                [matches!(state, Page::Named | Page::Anonymous), state == Page::Anonymous, state == Page::Swapped];
+            sets.iter_mut().zip(belongs).filter(|(_, is)| *is).for_each(|(set, _)| set.push(page..page + PAGE));
+        })?;
+    }
+    Ok(sets)
+}
+
+/// Reads again the mappings that have changed meanwhile, as those of large temporaries do, if that is quick.
+fn brought_up_to_date(process: &Process, pagemap: &Pagemap, mut old: Vec<(Mapping, Pages)>) -> Vec<(Mapping, Pages)> {
+    let now = process.mappings().unwrap_or_default();
+    let place = |mapping: &Mapping| {
+        let index = old.binary_search_by_key(&mapping.range.start, |(it, _)| it.range.start).ok();
+        index.filter(|&index| old[index].0.range == mapping.range && old[index].0.inode == mapping.inode)
+    };
+    let places: Vec<Option<usize>> = now.iter().map(place).collect();
+    let changed = || now.iter().zip(&places).filter(|(_, place)| place.is_none()).map(|(mapping, _)| mapping);
+    let is_quick = changed().map(|it| it.range.end - it.range.start).sum::<u64>() <= MOST_READ_AGAIN;
+    let is_whole = !now.is_empty() && now.is_sorted_by(|a, b| a.range.end <= b.range.start);
+    let read =
+        || changed().map(|it| pages_of(process, pagemap, it, it.is_anonymous()).ok()).collect::<Option<Vec<_>>>();
+    let Some(mut new) = (is_quick && is_whole).then(read).flatten().map(Vec::into_iter) else { return old };
+    let pages =
+        |place: Option<usize>| place.map_or_else(|| new.next(), |index| Some(std::mem::take(&mut old[index].1)));
+    now.into_iter().zip(places.into_iter().filter_map(pages)).collect()
 }
 
 fn parse(smaps: &[u8]) -> Vec<(Mapping, Figures)> {

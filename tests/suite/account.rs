@@ -115,6 +115,18 @@ fn objects_and_holders_on_every_python() {
 }
 
 #[test]
+fn variables_that_change_during_the_reading_keep_their_names() {
+    for version in ["3.8", "3.11", "3.12", "3.13", "3.15"] {
+        let program = Program::python(python(version), "restless.py");
+        let capture = inspect(&program, &[]);
+        for path in ["__main__.editor.latest", "main.<locals>.chain", "__main__.rows"] {
+            let bytes = capture.entry("holders", "path", path)["bytes"].as_f64().unwrap();
+            assert_near(bytes, 16.5 * MIB, &format!("{path} on {version}"));
+        }
+    }
+}
+
+#[test]
 fn under_another_allocator_holders_are_found_and_the_rest_is_said_to_be_unknown() {
     let mut jemalloc = Command::new(python("3.12"));
     jemalloc.env("LD_PRELOAD", "libjemalloc.so.2");

@@ -1,21 +1,20 @@
 //! What each line did while it was recorded.
 
+use super::gain::Gain;
 use super::holdings::{self, GARBAGE_ADVICE, GRAPH_ADVICE, PINNED_ADVICE};
 use super::{Finding, Kind, MIB, Patient, SMALLEST_HOLDING, SMALLEST_RESERVATION};
 use crate::analysis::labels::Plumbing;
 use crate::analysis::trend::Trend;
 use crate::analysis::units::{bytes, count, time};
 use crate::analysis::{Amount, Selection, Site};
-use crate::recording::{FrameKind, Holder, Origin, StackId};
+use crate::recording::{Enlargement, FrameKind, Holder, Origin, StackId};
 
-const SMALLEST_GROWTH: f64 = MIB;
 /// RSS wanders by about this much anyway, and the probes' own tables count towards it.
 const SMALLEST_PROBLEM: f64 = 2.0 * MIB;
 /// A line that explains less of the growth must not lead the reader away from the rest.
 const SMALLEST_PART: f64 = 0.02;
 /// Every program grows while it starts, and so does each step of a script.
 const START_UP_SECONDS: f64 = 3.0;
-const FEWEST_BLOCKS: u64 = 8;
 const SLOWEST_CHURN_PER_SECOND: f64 = 50.0 * MIB;
 
 const GROWTH_ADVICE: &str = "Find what keeps these blocks: a list, dictionary or cache that only grows, a stored tensor that \
@@ -24,6 +23,8 @@ const CONTAINER_ADVICE: &str = "Remove its entries when they are no longer neede
     collections.deque(maxlen=…) or functools.lru_cache(maxsize=…).";
 const NATIVE_ADVICE: &str = "No Python object refers to these blocks, so gc.collect() will not help. Look for a missing free(), \
     close() or destroy call in what this line calls.";
+const ENLARGING_ADVICE: &str = "Keep only the part that you need, or write it out as you go. If you need it all, collect the \
+    pieces in a list and join them once: every copy needs room for the old block and the new one.";
 const FILLING_ADVICE: &str = "If it fills a buffer of fixed size, growth ends when that is full: check that the whole buffer fits \
     in memory. If a library manages this memory itself, look for what keeps the line's results.";
 
@@ -105,31 +106,27 @@ impl Case<'_> {
     }
 
     fn growth(&self) -> Option<Finding> {
-        let (held, patient) = (self.amount(Selection::LIVE), self.patient);
-        let is_sure = held.bytes >= SMALLEST_GROWTH && held.at_least() >= 0.25 * held.bytes;
-        let is_starting =
-            patient.process.identity.missed_ms == 0 && self.trend.rising_share() * patient.seconds() < START_UP_SECONDS;
-        // A few blocks in a short while are one result being built.
-        let is_repeated = self.site.blocks(patient.analysis.recording, &Selection::LIVE) >= FEWEST_BLOCKS
-            || self.trend.rising_share() >= 0.25;
+        let patient = self.patient;
+        let is_starting = |gain: &Gain| patient.process.identity.missed_ms == 0 && gain.seconds < START_UP_SECONDS;
+        let gain = Gain::of(patient, self.site, &self.trend).filter(|gain| !is_starting(gain))?;
         // Copies and mappings are judged for the whole process, by exact figures.
-        if !is_sure
-            || !is_repeated
-            || !self.trend.is_growing()
-            || self.is_mostly(FrameKind::CopyOnWrite)
-            || self.is_import()
-            || is_starting
-        {
+        if self.is_mostly(FrameKind::CopyOnWrite) || self.is_import() {
             return None;
         }
-        let per_second =
-            (held.bytes - self.trend.high(0.0, 0.5)).max(0.5 * self.trend.lasting_rise()) / (0.5 * patient.seconds());
-        let facts =
-            format!("This line holds {} and keeps adding {} a second", self.holding_in_words(), bytes(per_second));
-        let note = |message, advice| self.with_holder(self.note(Kind::Growth, Selection::LIVE, held, message, advice));
+        let (gained, rate) = (gain.amount, bytes(gain.per_second));
+        let facts = match gain.enlargement {
+            Some(Enlargement { first: (_, from), last: (_, to), .. }) => format!(
+                "This line keeps replacing a block with a larger one, from {} to {}, which adds {rate} a second",
+                bytes(from as f64),
+                bytes(to as f64)
+            ),
+            None => format!("This line holds {} and keeps adding {rate} a second", self.holding_in_words()),
+        };
+        let note =
+            |message, advice| self.with_holder(self.note(Kind::Growth, Selection::LIVE, gained, message, advice));
         // We never see blocks from before the recording being freed, so a full cache that turns over looks like a
         // leak. Only RSS tells them apart.
-        if patient.rss.lasting_rise() < (0.3 * self.trend.lasting_rise()).max(SMALLEST_PROBLEM) {
+        if patient.rss.lasting_rise() < (0.3 * gain.lasting).max(SMALLEST_PROBLEM) {
             let message = format!(
                 "{facts}, but the process has not grown to match: its blocks take the place of older ones, or fill memory that was free."
             );
@@ -140,7 +137,7 @@ impl Case<'_> {
             );
             return Some(Finding { headline: Some(headline), is_in_doubt: true, ..note(message, advice).0 });
         }
-        if self.trend.late_rise() < SMALLEST_PART * patient.rss.late_rise() {
+        if gain.late < SMALLEST_PART * patient.rss.late_rise() {
             let message = format!("{facts}. That is little beside what else the process gained meanwhile.");
             return Some(note(message, "Look at the larger lines first.").0);
         }
@@ -154,7 +151,7 @@ impl Case<'_> {
             Some(it) if it.origin == Origin::Garbage => {
                 (Kind::Garbage, " Nothing can reach these objects, but they refer to each other.", GARBAGE_ADVICE)
             }
-            Some(it) if finding.holder.is_some() && 2 * it.saved_for_backward > it.bytes => (
+            Some(it) if it.origin != Origin::Native && 2 * it.saved_for_backward > it.bytes => (
                 Kind::AutogradGraph,
                 " Most of that is saved for a backward pass, in the graphs behind stored tensors.",
                 GRAPH_ADVICE,
@@ -164,6 +161,7 @@ impl Case<'_> {
                 " Only small views are stored there, but each keeps its whole base alive.",
                 PINNED_ADVICE,
             ),
+            _ if gain.enlargement.is_some() => (Kind::Growth, "", ENLARGING_ADVICE),
             Some(_) if finding.holder.is_some() => (Kind::Growth, "", CONTAINER_ADVICE),
             Some(it) if it.contents.first().is_some_and(|(name, _)| name == "[native blocks]") => {
                 (Kind::Growth, "", NATIVE_ADVICE)
@@ -175,7 +173,7 @@ impl Case<'_> {
         let length = time(patient.process.progress.elapsed_ms);
         finding.message += remark;
         let headline =
-            Some(format!("{memory} is growing: {} gained {held} in {length}{keeper}.", patient.place(self.index)));
+            Some(format!("{memory} is growing: {} gained {gained} in {length}{keeper}.", patient.place(self.index)));
         Some(Finding { kind, headline, advice: advice.into(), is_rising: true, ..finding }.problem_if(true))
     }
 
@@ -220,6 +218,8 @@ impl Case<'_> {
         let advice = "This is no leak, but it costs time. If speed matters here, reuse a buffer or work in place.";
         let is_heavy =
             freed.at_least() >= SLOWEST_CHURN_PER_SECOND * seconds.max(1.0) && freed.bytes >= 4.0 * held.bytes;
-        is_heavy.then(|| self.note(Kind::Churn, Selection::ALLOCATED, freed, message(), advice))
+        let is_enlarging =
+            Gain::of(self.patient, self.site, &self.trend).is_some_and(|gain| gain.enlargement.is_some());
+        (is_heavy && !is_enlarging).then(|| self.note(Kind::Churn, Selection::ALLOCATED, freed, message(), advice))
     }
 }

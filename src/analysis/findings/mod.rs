@@ -1,6 +1,7 @@
 //! What a recording says, in sentences.
 
 mod deaths;
+mod gain;
 mod gpu;
 mod holdings;
 mod lines;

@@ -6,9 +6,9 @@ use crate::heap::python::containers::{DEQUE_BLOCK, Keys, deque_blocks};
 use crate::heap::python::pools;
 use crate::heap::python::types::{Shape, Type, reference_count};
 use crate::pyframes::layout::body;
-use crate::target::Memory;
 use crate::target::memory::word;
 use crate::target::reader::Window;
+use crate::target::{Memory, maps};
 use crate::torch::{Class, Storage, class_name};
 
 /// Enough of a block for everything that is read here.
@@ -20,6 +20,9 @@ const DEBUG_PADDING: u64 = 16;
 
 /// NumPy's array, from the end of its header.
 pub mod array {
+    use crate::target::Memory;
+    use crate::target::memory::word;
+
     pub const DATA: u64 = 0;
     pub const DIMENSIONS: u64 = 8;
     pub const SHAPE: u64 = 16;
@@ -27,6 +30,15 @@ pub mod array {
     pub const DTYPE: u64 = 40;
     pub const FLAGS: u64 = 48;
     pub const OWNS_DATA: u64 = 4;
+
+    /// The size of its elements. `header` is that of every object's header.
+    pub fn bytes(memory: &impl Memory, header: u64, fields: &[u8]) -> u64 {
+        // NumPy 1 keeps the size of an element before its alignment, and NumPy 2 after its flags.
+        let [first, second] = [16, 24].map(|offset| memory.peek(word(fields, DTYPE), header + offset));
+        let element = if first >> 32 != 0 { first & 0xffff_ffff } else { second };
+        let dimensions = u64::from((word(fields, DIMENSIONS) as u32).min(64));
+        (0..dimensions).map(|n| memory.peek(word(fields, SHAPE), 8 * n)).fold(element, u64::saturating_mul)
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -116,7 +128,14 @@ impl Graph<'_> {
     }
 
     fn may_discover(&self, pointer: u64) -> bool {
-        self.discovers && pointer.is_multiple_of(8) && self.foreign.contains(pointer)
+        self.discovers && pointer.is_multiple_of(8) && self.is_foreign(pointer)
+    }
+
+    /// A page that has come into use since counts too, as what is new may be the only way to what is old.
+    fn is_foreign(&self, pointer: u64) -> bool {
+        let footprint = self.memory.memory.footprint;
+        let is_private = || maps::find(&footprint.mappings, pointer).is_some_and(|it| it.is_anonymous() && it.writable);
+        self.foreign.contains(pointer) || (self.discovers && !footprint.present.contains(pointer) && is_private())
     }
 
     /// Adds the object that `pointer` leads to in an allocator that is not understood.
@@ -154,7 +173,7 @@ impl Graph<'_> {
             Some((id, offset)) if self.kind(id) != Kind::Free && offset <= 4096 => self.kinds[id as usize] = kind,
             Some(_) => {}
             None if pointer == 0 || self.statics.contains(pointer) || self.blocks.containing(pointer).is_some() => {}
-            None if kind.is_data() || self.foreign.contains(pointer) => {
+            None if kind.is_data() || self.is_foreign(pointer) => {
                 _ = self.add_foreign(pointer, pointer, size(self), kind)
             }
             None => {}
@@ -235,14 +254,7 @@ impl Graph<'_> {
 
     fn add_array(&mut self, fields: &[u8]) {
         let (dtype, header) = (word(fields, array::DTYPE), self.layout().header());
-        let bytes = |graph: &Self| {
-            // NumPy 1 keeps the size of an element before its alignment, and NumPy 2 after its flags.
-            let (first, second) = (graph.memory.peek(dtype, header + 16), graph.memory.peek(dtype, header + 24));
-            let element = if first >> 32 != 0 { first & 0xffff_ffff } else { second };
-            let sizes = (0..(word(fields, array::DIMENSIONS) as u32).min(64))
-                .map(|n| graph.memory.peek(word(fields, array::SHAPE), 8 * u64::from(n)));
-            sizes.fold(element, u64::saturating_mul)
-        };
+        let bytes = |graph: &Self| array::bytes(&graph.memory, header, fields);
         let base = word(fields, array::BASE);
         if word(fields, array::FLAGS) & array::OWNS_DATA != 0 || self.is_capsule(base) {
             let holds_objects = self.memory.peek(dtype, header + 8) as u8 == b'O';

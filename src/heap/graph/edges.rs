@@ -1,7 +1,7 @@
 //! The second reading: which block points to which. What is known to be stale or weak is left out.
 
 use super::classify::array;
-use super::{Graph, Kind};
+use super::{Graph, Kind, NO_SLOT};
 use crate::heap::blocks::{Id, Run, Source};
 use crate::heap::python::containers::{KEYS_HEADER, Keys, deque_blocks};
 use crate::heap::python::locals::{self, running_frames};
@@ -26,12 +26,14 @@ struct Reading<'w, 'm> {
     memory: &'w Gentle<'m>,
     /// How far it is worth reading ahead.
     horizon: u64,
+    /// Where the block starts.
+    start: u64,
 }
 
 impl Graph<'_> {
     pub(super) fn link_all(&mut self) {
         let memory = self.memory.memory;
-        let mut reading = Reading { window: Window::new(&memory), memory: &memory, horizon: u64::MAX };
+        let mut reading = Reading { window: Window::new(&memory), memory: &memory, horizon: u64::MAX, start: 0 };
         self.memory.forget();
         if self.discovers {
             let states =
@@ -58,15 +60,18 @@ impl Graph<'_> {
                 self.starts.push(self.targets.len() as u32);
                 self.link(&mut reading, &run, id);
                 self.targets.truncate(MOST_EDGES);
+                self.slots.truncate(MOST_EDGES);
             }
             index += 1;
         }
         self.starts.push(self.targets.len() as u32);
         self.targets.shrink_to_fit();
+        self.slots.shrink_to_fit();
     }
 
     fn link(&mut self, reading: &mut Reading, run: &Run, id: Id) {
         let block = run.usable(id);
+        reading.start = block.start;
         let is_object = |kind| matches!(kind, Kind::Object(_));
         let from = |offset: u64| (block.start + offset).min(block.end);
         match self.kind(id) {
@@ -158,18 +163,30 @@ impl Graph<'_> {
 
     #[inline]
     fn scan(&mut self, reading: &mut Reading, range: Range<u64>, accepts: impl Fn(Kind) -> bool + Copy) {
+        let start = reading.start;
+        let mut visit = |at: u64, pointer| {
+            self.point_from((at.wrapping_sub(start) / 8).min(NO_SLOT.into()) as u16, pointer, accepts);
+        };
         if range.end > range.start + PAGE {
-            reading.window.scan(range, &reading.memory.footprint.present, |_, pointer| self.point(pointer, accepts));
+            reading.window.scan(range, &reading.memory.footprint.present, visit);
         } else if !range.is_empty() {
-            words(reading.window.get(range, reading.horizon)).for_each(|pointer| self.point(pointer, accepts));
+            let places = (range.start..).step_by(8);
+            words(reading.window.get(range, reading.horizon)).zip(places).for_each(|(pointer, at)| visit(at, pointer));
         }
     }
 
-    #[inline]
     fn point(&mut self, pointer: u64, accepts: impl Fn(Kind) -> bool) {
+        self.point_from(NO_SLOT, pointer, accepts);
+    }
+
+    #[inline]
+    fn point_from(&mut self, slot: u16, pointer: u64, accepts: impl Fn(Kind) -> bool) {
         if pointer > 0x10000 && pointer < 1 << 57 {
             let target = self.resolve(pointer).or_else(|| self.discovers.then(|| self.discover(pointer & !1))?);
-            self.targets.extend(target.filter(|&id| accepts(self.kinds[id as usize])));
+            if let Some(target) = target.filter(|&id| accepts(self.kinds[id as usize])) {
+                self.targets.push(target);
+                self.slots.push(slot);
+            }
         }
     }
 }

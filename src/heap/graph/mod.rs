@@ -3,9 +3,12 @@
 //! The heap is read twice from end to end, which is far quicker than following pointers: first to tell what each
 //! block is, then for its pointers. Any word that leads to a block counts, so types that we have never heard of work.
 
+mod afresh;
 mod classify;
 mod edges;
 mod moved;
+
+pub use afresh::{Afresh, Buffer, Expected, Link};
 
 use super::blocks::{Blocks, Id, Run, Source};
 use super::python::types::{Shape, Type};
@@ -17,6 +20,9 @@ use crate::target::ranges::Ranges;
 use crate::target::reader::{Gentle, Paged};
 use crate::torch::Class;
 use rustc_hash::FxHashMap;
+use std::ops::Range;
+
+const NO_SLOT: u16 = u16::MAX;
 
 /// A number below 2²⁴, which keeps a `Kind` to four bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -85,6 +91,8 @@ pub struct Graph<'a> {
     /// The edges of block `n` are `targets[starts[n]..starts[n + 1]]`.
     starts: Vec<u32>,
     targets: Vec<Id>,
+    /// For each edge, which word of its block held the pointer, or `NO_SLOT`.
+    slots: Vec<u16>,
     statics: Ranges,
     /// Memory that no understood allocator hands out.
     foreign: Ranges,
@@ -119,6 +127,7 @@ impl<'a> Graph<'a> {
             viewed: FxHashMap::default(),
             tracked: 0,
             targets: Vec::new(),
+            slots: Vec::new(),
             foreign,
             discovers,
             padding: 0,
@@ -143,8 +152,25 @@ impl<'a> Graph<'a> {
         &self.targets[self.starts[id as usize] as usize..self.starts[id as usize + 1] as usize]
     }
 
+    /// Where the block had its pointers when it was read, as far as that is noted. A variable may have changed since.
+    pub fn slots(&self, id: Id) -> impl Iterator<Item = (u64, Id)> {
+        let (start, slots) = (self.blocks.usable(id).start, &self.slots[self.starts[id as usize] as usize..]);
+        let noted = slots.iter().zip(self.edges(id)).filter(|(slot, _)| **slot != NO_SLOT);
+        noted.map(move |(&slot, &to)| (start + 8 * u64::from(slot), to))
+    }
+
+    /// The end of a block that is too long for `slots`.
+    pub fn beyond_slots(&self, id: Id) -> Range<u64> {
+        let block = self.blocks.usable(id);
+        block.end.min(block.start + 8 * u64::from(NO_SLOT))..block.end
+    }
+
     pub fn type_of(&self, id: Id) -> Option<&Type> {
-        if let Kind::Object(index) = self.kind(id) { Some(&self.types[index.get()]) } else { None }
+        self.type_by(self.kind(id))
+    }
+
+    pub fn type_by(&self, kind: Kind) -> Option<&Type> {
+        if let Kind::Object(index) = kind { Some(&self.types[index.get()]) } else { None }
     }
 
     pub fn shape_of(&self, id: Id) -> Option<Shape> {

@@ -2,8 +2,10 @@
 
 mod dominators;
 mod garbage;
+mod links;
 mod names;
 mod outline;
+mod pursuit;
 mod roots;
 mod tensors;
 mod tree;
@@ -12,7 +14,7 @@ use super::Samples;
 use super::blocks::{Id, Source};
 use super::graph::{Graph, Kind, Small};
 use super::python::types::Shape;
-use crate::recording::{Account, Holder, Objects, Origin, Tally};
+use crate::recording::{Account, Holder, Objects, Origin, Part, Tally};
 use crate::target::ranges::Ranges;
 use crate::torch::Class;
 use names::Namer;
@@ -30,7 +32,8 @@ enum Content {
     Other(&'static str),
 }
 
-pub fn find(graph: &Graph, stacks: &Ranges, samples: &Samples, account: &mut Account) {
+/// Returns the `malloc` blocks that turned out to be data, each with its part and bytes.
+pub fn find(graph: &Graph, stacks: &Ranges, samples: &Samples, account: &mut Account) -> Vec<(Part, u64)> {
     let (tree, torn) = roots::grow(graph, stacks);
     let (tensors, warning) = tensors::find(&tree);
     let heavy = outline::heavy_blocks(
@@ -53,19 +56,10 @@ pub fn find(graph: &Graph, stacks: &Ranges, samples: &Samples, account: &mut Acc
     account.holders = outline.finish(holders);
     tensors::describe(&tree, &tensors, &mut namer, &outline, account);
     account.devices.iter_mut().for_each(|device| tensors::hold_on_device(&tree, &tensors, &outline, samples, device));
-    let mut links = FxHashMap::<_, u64>::default();
-    let foreign: std::collections::BTreeMap<_, _> =
-        graph.blocks.foreign_runs().iter().map(|run| (run.start, run)).collect();
-    for &(stack, address, bytes) in &samples.live {
-        let in_foreign =
-            || foreign.range(..=address).next_back().filter(|(_, run)| address < run.end()).map(|(_, run)| run.first);
-        // An aligned block starts a little before its address.
-        let block = graph.blocks.containing(address).map(|(id, _)| id).or_else(in_foreign);
-        if let Some(id) = block.filter(|&id| tree.parent(id).is_some()) {
-            *links.entry((stack, outline.holder_of(id) as u32)).or_default() += bytes;
-        }
-    }
-    account.links = links.into_iter().map(|((stack, holder), bytes)| (stack, holder, bytes)).collect();
+    account.links = links::between(&tree, &outline, samples);
+    let resident = |id: Id| graph.memory.memory.footprint.anonymous.bytes_in(graph.blocks.run_of(id).whole(id));
+    let untold = tree.former_buffers.iter().filter(|(id, _)| graph.kind(**id) == Kind::Raw);
+    untold.filter_map(|(&id, kind)| Some((kind.part()?, resident(id)))).collect()
 }
 
 /// Arrays that nothing holds but views of a small part of them, with the bytes that are not viewed.
@@ -80,7 +74,8 @@ fn pinned_arrays<'t>(tree: &'t Tree) -> impl Iterator<Item = (Id, u64)> + 't {
 }
 
 fn content_of(tree: &Tree, id: Id) -> Content {
-    let kind = tree.graph.kind(id);
+    let kind = Some(tree.graph.kind(id)).filter(|&kind| kind != Kind::Raw);
+    let kind = kind.or_else(|| tree.former_buffers.get(&id).copied()).unwrap_or(Kind::Raw);
     match tree.parent_block(id).filter(|_| kind.is_storage()).map_or(kind, |owner| tree.graph.kind(owner)) {
         Kind::Object(index) => Content::Type(index),
         Kind::ArrayData => Content::Other("[array data]"),

@@ -88,24 +88,27 @@ impl<'t, 'g, 'a> Namer<'t, 'g, 'a> {
             _ => Place::opaque(),
         };
         let is_table = MODULE_TABLES.contains(&place.step.as_str()) && self.graph.shape_of(id) == Some(Shape::Dict);
-        let place = if is_table { Place::namespace() } else { place };
+        let mut place = if is_table { Place::namespace() } else { place };
+        place.is_opaque |= self.tree.stand_ins.contains_key(&id);
         self.places.insert(id, place.clone());
         place
     }
 
     fn slot(&mut self, parent: Id, id: Id) -> Option<u64> {
+        if let Some(stand_in) = self.tree.stand_ins.get(&id) {
+            return stand_in.slot;
+        }
         let (graph, wanted) = (self.graph, &self.wanted);
         let search = || {
             let (block, memory, mut slots) = (graph.blocks.usable(parent), graph.memory.memory, FxHashMap::default());
-            // Not through the collector's links, nor the type.
-            let (links, is_small) =
-                (graph.type_of(parent).map_or(0..0, |it| header_of(graph, parent, it)), block.end - block.start < PAGE);
-            Window::new(&memory).scan(block, &memory.footprint.present, |at, pointer| {
-                if let Some(child) =
-                    graph.resolve(pointer).filter(|child| !links.contains(&at) && (is_small || wanted.contains(child)))
-                {
+            let mut note = |at, child| {
+                if block.end - block.start < PAGE || wanted.contains(&child) {
                     slots.entry(child).or_insert(at);
                 }
+            };
+            graph.slots(parent).for_each(|(at, child)| note(at, child));
+            Window::new(&memory).scan(graph.beyond_slots(parent), &memory.footprint.present, |at, pointer| {
+                graph.resolve(pointer).into_iter().for_each(|child| note(at, child));
             });
             slots
         };
@@ -121,7 +124,7 @@ impl<'t, 'g, 'a> Namer<'t, 'g, 'a> {
     }
 
     fn below(&mut self, parent: Id, id: Id) -> Option<Place> {
-        match (self.graph.kind(parent), self.graph.kind(id)) {
+        match (self.graph.kind(parent), self.tree.stand_ins.get(&id).map_or(self.graph.kind(id), |it| it.kind)) {
             (Kind::Torch(Class::GradientInfo), Kind::Torch(Class::Tensor)) => {
                 Some(Place::step(if self.is_gradient(id) { ".grad" } else { "._base" }))
             }
@@ -140,7 +143,7 @@ impl<'t, 'g, 'a> Namer<'t, 'g, 'a> {
     /// For an object that another points to directly.
     fn field(&mut self, owner: Id, id: Id) -> Option<Place> {
         let (graph, layout) = (self.graph, self.graph.layout());
-        let (known, object, shape) = (graph.type_of(owner)?, graph.address(owner), graph.shape_of(id)?);
+        let (known, object, shape) = (graph.type_of(owner)?, graph.address(owner), self.tree.type_of(id)?.shape);
         if known.shape == Shape::Deque {
             return Some(Place::step("[*]"));
         }
@@ -263,10 +266,4 @@ impl<'t, 'g, 'a> Namer<'t, 'g, 'a> {
             known => format!("[<{}>]", known.map_or("key".into(), |known| known.name)),
         })
     }
-}
-
-/// The collector's links and the object's own header.
-fn header_of(graph: &Graph, id: Id, known: &Type) -> std::ops::Range<u64> {
-    let object = graph.address(id);
-    object - if known.has_gc() && !graph.layout().free_threaded { 16 } else { 0 }..object + graph.layout().header()
 }

@@ -100,7 +100,7 @@ impl Outline {
                 _ if is_one_of_many => (above, 0),
                 _ => {
                     let (type_name, origin) =
-                        (tree.graph.type_of(id).map_or("", |it| &it.name), outline.holders[usize::from(above)].origin);
+                        (tree.type_of(id).map_or("", |it| &it.name), outline.holders[usize::from(above)].origin);
                     (outline.add(Some(above.into()), step, type_name, origin, Some(id)), steps_left - 1)
                 }
             };

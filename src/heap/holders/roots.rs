@@ -1,9 +1,10 @@
 //! Where the paths start, in the order in which they get to claim.
 
 use super::garbage;
+use super::pursuit::Pursuit;
 use super::tree::{Level, Tree};
 use crate::heap::blocks::Id;
-use crate::heap::graph::{Graph, Kind};
+use crate::heap::graph::{Afresh, Graph, Kind};
 use crate::heap::python::types::Shape;
 use crate::heap::python::{containers::early_string, locals};
 use crate::pyframes::layout::body;
@@ -12,6 +13,7 @@ use crate::target::Memory;
 use crate::target::packages::Packages;
 use crate::target::ranges::Ranges;
 use crate::target::reader::Window;
+use rustc_hash::FxHashMap;
 use std::ops::Range;
 
 struct Module {
@@ -58,14 +60,17 @@ fn definitions(graph: &Graph, modules: &[Module]) -> Vec<Id> {
     values.filter(|&id| matches!(graph.shape_of(id), Some(Shape::Function | Shape::Type))).collect()
 }
 
+fn group_name(frame: &crate::pyframes::Frame) -> String {
+    format!("{}.<locals>", frame.function.name)
+}
+
 fn frames(graph: &Graph, packages: &mut Packages) -> Vec<Frame> {
     let describe = |frame: crate::pyframes::Frame| {
         let slots = locals::of_frame(&graph.memory, graph.layout(), frame.addresses).into_iter();
         let slots = slots.filter_map(|(name, pointer)| {
             Some((name, graph.resolve(pointer).filter(|&id| graph.type_of(id).is_some())?))
         });
-        let (name, origin) =
-            (format!("{}.<locals>", frame.function.name), origin_of(graph, packages, Some(&frame.function.file)));
+        let (name, origin) = (group_name(&frame), origin_of(graph, packages, Some(&frame.function.file)));
         Frame { name, origin, slots: slots.collect() }
     };
     locals::running_frames(&graph.memory, graph.runtime).into_iter().map(describe).collect()
@@ -80,7 +85,7 @@ pub fn grow<'g, 'a>(graph: &'g Graph<'a>, stacks: &Ranges) -> (Tree<'g, 'a>, u64
     // What a library's functions and classes lead to is the library's, also where the user has imported them.
     let definitions = definitions(graph, &modules);
     definitions.iter().for_each(|&id| tree.reserve(id));
-    let mut frame_groups = rustc_hash::FxHashMap::default();
+    let mut frame_groups = FxHashMap::default();
     for origin in [Origin::User, Origin::Library] {
         let most = if origin == Origin::User { Level::Plain } else { Level::Alias };
         definitions.iter().filter(|_| origin == Origin::Library).for_each(|&id| tree.release(id));
@@ -115,6 +120,7 @@ pub fn grow<'g, 'a>(graph: &'g Graph<'a>, stacks: &Ranges) -> (Tree<'g, 'a>, u64
         }
     });
     tree.spread(Level::Owned);
+    let pursuit = pursue_variables(&mut tree, &modules, &frame_groups);
 
     let unreached = garbage::sort(&tree);
     unreached.cycles.iter().chain(&unreached.freed).for_each(|&id| tree.reserve(id));
@@ -124,7 +130,7 @@ pub fn grow<'g, 'a>(graph: &'g Graph<'a>, stacks: &Ranges) -> (Tree<'g, 'a>, u64
         }
     }
     tree.spread(Level::Owned);
-    add_native_roots(&mut tree, stacks);
+    add_native_roots(&mut tree, stacks, pursuit);
 
     let mut add_rest = |name: &str, origin, ids: &mut dyn Iterator<Item = Id>| {
         let group = tree.add_group(name.into(), origin, true);
@@ -139,7 +145,24 @@ pub fn grow<'g, 'a>(graph: &'g Graph<'a>, stacks: &Ranges) -> (Tree<'g, 'a>, u64
     (tree, unreached.freed.len() as u64)
 }
 
-fn add_native_roots(tree: &mut Tree, stacks: &Ranges) {
+/// The user's own, as they are now.
+fn pursue_variables(tree: &mut Tree, modules: &[Module], frame_groups: &FxHashMap<&String, usize>) -> Pursuit {
+    let (graph, memory, mut pursuit) = (tree.graph, Afresh(tree.graph), Pursuit::new(tree));
+    let own = modules.iter().filter(|module| module.origin == Origin::User);
+    let (main, others): (Vec<_>, Vec<_>) = own.partition(|module| module.name == "__main__");
+    main.iter().for_each(|module| pursuit.follow_globals(tree, module.dict));
+    for frame in locals::running_frames(&memory, graph.runtime) {
+        let group = frame_groups.get(&group_name(&frame)).filter(|&&group| tree.groups[group].origin == Origin::User);
+        let Some(&group) = group else { continue };
+        for (name, pointer) in locals::of_frame(&memory, graph.layout(), frame.addresses) {
+            name.into_iter().for_each(|name| pursuit.follow_local(tree, group, &name, pointer));
+        }
+    }
+    others.iter().for_each(|module| pursuit.follow_globals(tree, module.dict));
+    pursuit
+}
+
+fn add_native_roots(tree: &mut Tree, stacks: &Ranges, pursuit: Pursuit) {
     let graph = tree.graph;
     let memory = graph.memory.memory;
     let mut window = Window::new(&memory);
@@ -165,6 +188,7 @@ fn add_native_roots(tree: &mut Tree, stacks: &Ranges) {
         ids.iter().filter(|&&id| is_native(id)).for_each(|&id| tree.add_root(*group, "", id));
     }
     tree.spread_new(|_, _, to| is_native(to));
+    pursuit.replace_buffers(tree);
     roots.push((
         tree.add_group("[native calls in progress]".into(), Origin::Native, true),
         pointed_to(stacks.iter().collect()),

@@ -5,9 +5,10 @@
 
 use crate::heap::blocks::Id;
 use crate::heap::graph::{Graph, Kind};
-use crate::heap::python::types::Shape;
+use crate::heap::python::types::{Shape, Type};
 use crate::recording::Origin;
 use crate::torch::Class;
+use rustc_hash::FxHashMap;
 
 const UNCLAIMED: u32 = u32::MAX;
 /// Set aside for later, whatever points to it.
@@ -38,6 +39,14 @@ pub struct Group {
 pub struct Root {
     pub group: usize,
     pub step: String,
+    pub first: Id,
+}
+
+/// An object that is newer than the graph, and for which a block that it leads to stands.
+pub struct StandIn {
+    /// Where its parent points to it.
+    pub slot: Option<u64>,
+    pub kind: Kind,
 }
 
 pub enum Parent<'a> {
@@ -59,9 +68,12 @@ pub const IN_GRAPH: u8 = 4;
 pub struct Tree<'g, 'a> {
     pub graph: &'g Graph<'a>,
     pub groups: Vec<Group>,
-    roots: Vec<Root>,
+    pub roots: Vec<Root>,
     /// Variables that refer to a block which has another holder: their group, and the block.
     pub shared: Vec<(usize, Id)>,
+    pub stand_ins: FxHashMap<Id, StandIn>,
+    /// Blocks that were replaced before they could be told, with what their successors are.
+    pub former_buffers: FxHashMap<Id, Kind>,
     parents: Vec<u32>,
     pub marks: Vec<Marks>,
     /// Parents come before their children.
@@ -73,9 +85,21 @@ pub struct Tree<'g, 'a> {
 impl<'g, 'a> Tree<'g, 'a> {
     pub fn new(graph: &'g Graph<'a>) -> Self {
         let count = graph.kinds.len();
-        let (groups, roots, shared, deferred) = Default::default();
+        let (groups, roots, shared, stand_ins, former_buffers, deferred) = Default::default();
         let (parents, marks) = (vec![UNCLAIMED; count], vec![Marks::default(); count]);
-        Self { graph, groups, roots, shared, parents, marks, order: Vec::with_capacity(count), expanded: 0, deferred }
+        Self {
+            graph,
+            groups,
+            roots,
+            shared,
+            stand_ins,
+            former_buffers,
+            parents,
+            marks,
+            order: Vec::with_capacity(count),
+            expanded: 0,
+            deferred,
+        }
     }
 
     pub fn add_group(&mut self, name: String, origin: Origin, is_flat: bool) -> usize {
@@ -93,6 +117,11 @@ impl<'g, 'a> Tree<'g, 'a> {
 
     pub fn parent_block(&self, id: Id) -> Option<Id> {
         Some(self.parents[id as usize]).filter(|parent| parent & ROOT == 0)
+    }
+
+    /// That of the object which the block stands for.
+    pub fn type_of(&self, id: Id) -> Option<&'g Type> {
+        self.graph.type_by(self.stand_ins.get(&id).map_or(self.graph.kind(id), |it| it.kind))
     }
 
     pub fn is_unclaimed(&self, id: Id) -> bool {
@@ -116,7 +145,7 @@ impl<'g, 'a> Tree<'g, 'a> {
             return self.shared.extend((!self.groups[group].is_flat).then_some((group, id)));
         }
         if self.roots.last().is_none_or(|last| last.group != group || last.step != step) {
-            self.roots.push(Root { group, step: step.into() });
+            self.roots.push(Root { group, step: step.into(), first: id });
         }
         self.claim(id, ROOT | (self.roots.len() as u32 - 1), Marks::default());
     }

@@ -1,0 +1,227 @@
+//! Follows variables that change faster than the heap can be read.
+//!
+//! After `total = total + loss` the variable leads to objects that are newer than the graph, and only through those
+//! to all that it holds. After `table = concat([table, rows])` it has a new buffer, and the graph has the one before.
+
+use super::tree::{Level, StandIn, Tree};
+use crate::heap::blocks::Id;
+use crate::heap::graph::{Afresh, Buffer, Expected, Kind, Link};
+use crate::target::Memory;
+use crate::target::memory::words;
+use crate::target::ranges::Ranges;
+use crate::target::reader::Window;
+use crate::torch::Class;
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::collections::VecDeque;
+use std::ops::Range;
+
+const MOST_LOOKS: u32 = 150_000;
+const BYTES_PER_LOOK: u64 = 256;
+/// For each variable, at what has a holder already.
+const MOST_OLD_LOOKS: u32 = 200;
+const MOST_RETRIES: u32 = 4;
+const MOST_BUFFERS: usize = 64;
+/// A new object may lie where another of its type was, whose pointers are not its own. After so many objects in a
+/// row that nothing holds, the path is a chain, and has left the new ones behind.
+const SHORTEST_CHAIN: u32 = 24;
+const SMALLEST_BUFFER: u64 = 1 << 20;
+
+/// Where a variable, an attribute or an entry is.
+#[derive(Clone)]
+enum Site {
+    Local { group: usize, step: String },
+    Slot { block: Id, address: u64 },
+}
+
+/// The last object on a path that has a name.
+struct Anchor {
+    site: Site,
+    kind: Kind,
+    /// The block that the tree has there.
+    head: Option<Id>,
+}
+
+struct Step {
+    to: u64,
+    expected: Expected,
+    site: Option<Site>,
+    anchor: Option<usize>,
+    /// How many objects on the way here the graph knows, and has no holder for.
+    strays: u32,
+}
+
+pub struct Pursuit {
+    anchors: Vec<Anchor>,
+    /// New ones, with their anchors.
+    buffers: Vec<(usize, Buffer)>,
+    /// By group and step, the tree's first blocks.
+    locals: FxHashMap<(usize, String), Id>,
+    seen_in_graphs: FxHashSet<u64>,
+    /// By block: it was claimed here, with all that the graph knows behind it.
+    is_gained: Vec<bool>,
+    looks_left: u32,
+}
+
+impl Pursuit {
+    pub fn new(tree: &Tree) -> Self {
+        let (anchors, buffers, seen_in_graphs) = Default::default();
+        let locals = tree.roots.iter().map(|root| ((root.group, root.step.clone()), root.first)).collect();
+        let is_gained = vec![false; tree.graph.kinds.len()];
+        Self { anchors, buffers, locals, seen_in_graphs, is_gained, looks_left: MOST_LOOKS }
+    }
+
+    pub fn follow_local(&mut self, tree: &mut Tree, group: usize, name: &str, pointer: u64) {
+        let site = Some(Site::Local { group, step: format!(".{name}") });
+        self.follow(tree, Step { to: pointer, expected: Expected::Object, site, anchor: None, strays: 0 });
+    }
+
+    pub fn follow_globals(&mut self, tree: &mut Tree, dict: Id) {
+        let look = (self.looks_left > 0).then(|| Afresh(tree.graph).look(tree.graph.address(dict), Expected::Object));
+        for link in look.flatten().into_iter().flat_map(|look| look.links) {
+            let site = site_of(tree, dict, &link);
+            self.follow(tree, Step { to: link.to, expected: link.expected, site, anchor: None, strays: 0 });
+        }
+    }
+
+    /// Goes down what is new at once, since that may not last, and through the rest level by level.
+    fn follow(&mut self, tree: &mut Tree, first: Step) {
+        let (graph, memory) = (tree.graph, Afresh(tree.graph));
+        let (mut steps, mut seen, mut old_looks) = (VecDeque::from([first]), FxHashSet::default(), 0);
+        let mut retries = 0..MOST_RETRIES;
+        while let Some(step) = steps.pop_front().filter(|_| self.looks_left > 0) {
+            let slot = if let Some(Site::Slot { address, .. }) = step.site { Some(address) } else { None };
+            let to = slot.map_or(step.to, |slot| memory.peek(slot, 0));
+            // Other addresses are soon reused for the next variable's objects.
+            let seen = if step.expected == Expected::TorchOrList { &mut self.seen_in_graphs } else { &mut seen };
+            if !(0x10000..1 << 47).contains(&to) || !seen.insert(to) {
+                continue;
+            }
+            self.looks_left -= 1;
+            let look = memory.look(to, step.expected);
+            // What has been replaced meanwhile may have been freed before the look.
+            if slot.is_some_and(|slot| memory.peek(slot, 0) != to) && retries.next().is_some() {
+                seen.remove(&to);
+                steps.push_front(step);
+                continue;
+            }
+            let Some(look) = look else { continue };
+            let known = graph.resolve(to).filter(|&id| graph.kind(id) == look.kind);
+            let is_new = known.is_none_or(|id| tree.is_unclaimed(id));
+            // Such as a parameter, which every step's graph leads to.
+            let is_aside = look.kind == Kind::Torch(Class::Tensor) && step.expected != Expected::ObjectOrTensor;
+            let is_done = known.is_some_and(|id| self.is_gained[id as usize]);
+            if !is_new && (is_done || is_aside || old_looks >= MOST_OLD_LOOKS) {
+                continue;
+            }
+            old_looks += u32::from(!is_new);
+
+            let site = step.site.filter(|_| matches!(look.kind, Kind::Object(_)));
+            let head = site.as_ref().and_then(|site| self.head_at(tree, site));
+            let own = site.map(|site| {
+                self.anchors.push(Anchor { site, kind: look.kind, head });
+                self.anchors.len() - 1
+            });
+            let Some(anchor) = own.or(step.anchor) else { continue };
+            let stray = known.filter(|_| is_new && look.kind != Kind::Raw);
+            let strays = step.strays + u32::from(stray.is_some());
+            if let Some(id) = stray.filter(|_| look.kind == Kind::Torch(Class::Node) || strays >= SHORTEST_CHAIN) {
+                self.claim(tree, anchor, id);
+            }
+            look.crowd.into_iter().for_each(|crowd| self.claim_crowd(tree, anchor, crowd));
+            look.buffer.into_iter().for_each(|buffer| self.note_buffer(tree, anchor, buffer));
+            let next = look.links.into_iter().map(|link| {
+                let site = head.filter(|_| head == known).and_then(|owner| site_of(tree, owner, &link));
+                Step { to: link.to, expected: link.expected, site, anchor: Some(anchor), strays }
+            });
+            match look.kind {
+                Kind::Object(_) if !is_new => steps.extend(next),
+                _ => next.rev().for_each(|step| steps.push_front(step)),
+            }
+        }
+    }
+
+    fn head_at(&self, tree: &Tree, site: &Site) -> Option<Id> {
+        match site {
+            Site::Local { group, step } => self.locals.get(&(*group, step.clone())).copied(),
+            Site::Slot { block, address } => {
+                let (slot, id) = tree.graph.slots(*block).find(|(slot, _)| slot >= address)?;
+                (slot == *address && tree.parent_block(id) == Some(*block)).then_some(id)
+            }
+        }
+    }
+
+    /// The entries of a container that has been copied, as by `results = results + [row]`.
+    fn claim_crowd(&mut self, tree: &mut Tree, anchor: usize, crowd: Range<u64>) {
+        let (graph, memory, looks) = (tree.graph, Afresh(tree.graph), (crowd.end - crowd.start) / BYTES_PER_LOOK);
+        let stray =
+            |tree: &Tree, to| graph.resolve(to).filter(|&id| graph.type_of(id).is_some() && tree.is_unclaimed(id));
+        let has_strays = |part: u64| {
+            let entries = memory.read_up_to(crowd.start + looks * part / 4 * BYTES_PER_LOOK, BYTES_PER_LOOK as usize);
+            words(&entries).any(|to| stray(tree, to).is_some())
+        };
+        let Some(left) = self.looks_left.checked_sub(looks as u32).filter(|_| (0..3).any(has_strays)) else { return };
+        self.looks_left = left;
+        Window::new(&memory).scan(crowd.clone(), &Ranges::from_iter([crowd]), |_, to| {
+            stray(tree, to).into_iter().for_each(|id| self.claim(tree, anchor, id));
+        });
+    }
+
+    fn note_buffer(&mut self, tree: &mut Tree, anchor: usize, buffer: Buffer) {
+        let graph = tree.graph;
+        let is_same = |&(id, _): &(Id, u64)| graph.blocks.run_of(id).stride.abs_diff(buffer.size) <= 8192;
+        match graph.blocks.find(buffer.address).filter(is_same) {
+            Some((id, _)) if tree.is_unclaimed(id) && graph.kind(id) == buffer.kind => self.claim(tree, anchor, id),
+            Some((id, _)) if tree.parent(id).is_some() => {}
+            _ if buffer.size >= SMALLEST_BUFFER && self.buffers.len() < MOST_BUFFERS => {
+                self.buffers.push((anchor, buffer))
+            }
+            _ => {}
+        }
+    }
+
+    fn claim(&mut self, tree: &mut Tree, anchor: usize, id: Id) {
+        let (Anchor { site, kind, head }, before) = (&mut self.anchors[anchor], tree.order.len());
+        match (*head, site) {
+            (Some(head), _) => tree.adopt(head, id),
+            (None, Site::Local { group, step }) => {
+                tree.add_root(*group, step, id);
+                tree.stand_ins.insert(id, StandIn { slot: None, kind: *kind });
+            }
+            (None, Site::Slot { block, address }) => {
+                tree.adopt(*block, id);
+                tree.stand_ins.insert(id, StandIn { slot: Some(*address), kind: *kind });
+            }
+        }
+        head.get_or_insert(id);
+        tree.spread_new(|tree, from, to| tree.level(from, to) <= Level::Owned);
+        tree.order[before..].iter().for_each(|&id| self.is_gained[id as usize] = true);
+    }
+
+    /// Gives each variable with a new buffer the block that is nearest to it in size and has no holder.
+    pub fn replace_buffers(mut self, tree: &mut Tree) {
+        let graph = tree.graph;
+        let large = graph.blocks.runs.iter().filter(|run| run.stride >= SMALLEST_BUFFER / 2);
+        let large: Vec<(Id, u64)> = large.map(|run| (run.first, run.stride)).collect();
+        for (anchor, buffer) in std::mem::take(&mut self.buffers) {
+            let alike =
+                || large.iter().filter(|(_, size)| (buffer.size / 2..=buffer.size + buffer.size / 4).contains(size));
+            let is_below_head = |id: Id| {
+                let mut line = std::iter::successors(Some(id), |&id| tree.parent_block(id)).take(16);
+                line.any(|above| Some(above) == self.anchors[anchor].head)
+            };
+            let spare =
+                alike().filter(|&&(id, _)| tree.is_unclaimed(id) && [Kind::Raw, buffer.kind].contains(&graph.kind(id)));
+            let nearest = spare.min_by_key(|(_, size)| size.abs_diff(buffer.size));
+            if let Some(&(id, _)) = nearest.filter(|_| !alike().any(|&(id, _)| is_below_head(id))) {
+                self.claim(tree, anchor, id);
+                tree.former_buffers.insert(id, buffer.kind);
+            }
+        }
+    }
+}
+
+/// `None` if the tree does not have the table that the link is in.
+fn site_of(tree: &Tree, owner: Id, link: &Link) -> Option<Site> {
+    let in_table = |table| tree.graph.resolve(table).filter(|&table| tree.parent_block(table) == Some(owner));
+    Some(Site::Slot { block: link.table.map_or(Some(owner), in_table)?, address: link.slot })
+}
