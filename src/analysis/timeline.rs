@@ -2,11 +2,12 @@
 
 use super::trend::Trend;
 use super::{Analysis, Site};
-use crate::recording::{Band, Epoch, Interval, Process, Recording, Series};
+use crate::recording::{Band, Ending, Epoch, Interval, Process, Recording, Series};
 
 /// Rates are taken over about this long.
 const RECENT_MS: u64 = 5000;
 
+const SAME_END_MS: u64 = 1000;
 const SAMPLES_AVERAGED: usize = 100;
 
 pub struct Clock {
@@ -48,7 +49,13 @@ impl Clock {
         let add = |a: Band, b: Band| Band { low: a.low.saturating_add(b.low), high: a.high.saturating_add(b.high) };
         for process in processes {
             let first = (self.start_of(process) / self.interval_ms) as usize;
-            for (sum, level) in sums.iter_mut().skip(first).zip(self.levels_of(process)) {
+            let levels = self.levels_of(process);
+            // Recordings that time has ended stop a few ticks apart, and that is no fall.
+            let lives_on = matches!(process.ending, None | Some(Ending::TimeUp | Ending::Interrupted))
+                && self.start_of(process) + process.progress.elapsed_ms + SAME_END_MS >= self.length_ms;
+            let last = levels.last().copied().filter(|_| lives_on);
+            let levels = levels.into_iter().chain(std::iter::from_fn(|| last));
+            for (sum, level) in sums.iter_mut().skip(first).zip(levels) {
                 *sum = Level {
                     rss: add(sum.rss, level.rss),
                     held: add(sum.held, level.held),
@@ -117,5 +124,26 @@ impl Analysis<'_> {
             growth: (held.last().unwrap_or(&0.0) - before) / seconds,
             allocation: changes.map(|change| change.allocated as f64).sum::<f64>() / seconds,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sum_falls_when_a_process_exits_and_not_when_its_recording_ends() {
+        let process = |elapsed_ms, ending| {
+            let mut process = Process { ending: Some(ending), ..Process::default() };
+            process.progress.elapsed_ms = elapsed_ms;
+            process.course.timeline.push(0, Interval { rss: Band::at(100), ..Interval::default() });
+            process
+        };
+        let last_sum = |ending| {
+            let processes = vec![process(2000, Ending::TimeUp), process(1800, ending)];
+            let recording = Recording { processes, ..Recording::default() };
+            Clock::of(&recording).levels(&recording.processes).last().unwrap().rss.low
+        };
+        assert_eq!([Ending::TimeUp, Ending::Exiting].map(last_sum), [200, 100]);
     }
 }

@@ -113,13 +113,16 @@ impl Trend {
         self.last() - self.high(0.0, 0.5)
     }
 
-    pub fn floor_rise(&self) -> f64 {
-        self.low(0.75, 1.0) - self.low(0.0, 0.25)
+    /// From the first quarter's mean to the last one's.
+    pub fn mean_rise(&self) -> f64 {
+        let mean =
+            |from: f64| self.part(from, from + 0.25).sum::<f64>() / self.part(from, from + 0.25).count().max(1) as f64;
+        mean(0.75) - mean(0.0)
     }
 
     /// How much it rose for good: by its floor, or else above everything in the first half.
     pub fn lasting_rise(&self) -> f64 {
-        self.floor_rise().max(self.second_half_rise())
+        (self.low(0.75, 1.0) - self.low(0.0, 0.25)).max(self.second_half_rise())
     }
 }
 

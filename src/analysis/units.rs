@@ -3,7 +3,8 @@
 /// Three significant digits in binary units.
 pub fn bytes(bytes: f64) -> String {
     const UNITS: [&str; 6] = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"];
-    let (mut value, mut unit) = (bytes, 0);
+    // A sum of nothing is minus zero.
+    let (mut value, mut unit) = (bytes + 0.0, 0);
     while value.abs() >= 999.5 && unit + 1 < UNITS.len() {
         (value, unit) = (value / 1024.0, unit + 1);
     }

@@ -3,9 +3,11 @@
 use super::{MIB, Patient};
 use crate::analysis::trend::Trend;
 use crate::analysis::{Amount, Selection, Site};
-use crate::recording::Enlargement;
+use crate::recording::{Enlargement, StackId};
 
 const SMALLEST_GAIN: f64 = MIB;
+/// RSS wanders by about this much anyway, and the probes' own tables count towards it.
+const SMALLEST_PROBLEM: f64 = 2.0 * MIB;
 const FEWEST_BLOCKS: u64 = 8;
 
 #[derive(Clone)]
@@ -14,8 +16,9 @@ pub struct Gain {
     pub per_second: f64,
     /// From its first rise to its last.
     pub seconds: f64,
-    /// What of it came for good, and what in the last third.
-    pub lasting: f64,
+    /// Whether the process has grown to match.
+    pub shows_in_rss: bool,
+    /// In the last third.
     pub late: f64,
     /// Where it is one block that is replaced with ever larger ones.
     pub enlargement: Option<Enlargement>,
@@ -33,8 +36,11 @@ impl Gain {
         };
         // What such a line holds swings between none, one and two copies, so its block's size is the better witness.
         let enlarged = Self::by_enlargement(patient, site);
-        let explains_rss = |gain: &Self| gain.amount.bytes >= 0.5 * patient.rss.floor_rise();
-        (enlarged.clone().filter(explains_rss))
+        let is_steady =
+            |stack: &StackId| patient.process.course.enlargements.get(stack).is_some_and(Enlargement::is_steady);
+        let others = site.stacks.iter().filter(|stack| !is_steady(stack));
+        let beside: f64 = others.map(|&stack| Selection::LIVE.amount(patient.process, stack).bytes).sum();
+        (enlarged.clone().filter(|gain| beside <= 0.25 * gain.amount.bytes))
             .or_else(after_leap)
             .or_else(|| Self::by_holding(patient, site, trend, held))
             .or(enlarged)
@@ -52,7 +58,7 @@ impl Gain {
             amount: held,
             per_second: (held.bytes - trend.high(0.0, 0.5)).max(0.5 * trend.lasting_rise()) / (0.5 * patient.seconds()),
             seconds: trend.rising_share() * patient.seconds(),
-            lasting: trend.lasting_rise(),
+            shows_in_rss: patient.rss.lasting_rise() >= (0.3 * trend.lasting_rise()).max(SMALLEST_PROBLEM),
             late: trend.late_rise(),
             enlargement: None,
         })
@@ -68,13 +74,14 @@ impl Gain {
         let enlargement = all.filter(goes_on).max_by_key(Enlargement::bytes)?;
         let (requested, seconds) = (enlargement.bytes() as f64, enlargement.length_ms().max(1) as f64 / 1000.0);
         // Its sizes are those asked for, and a temporary may get larger too. Only RSS shows that it is filled and kept.
-        let is_kept = patient.rss.lasting_rise() >= 0.3 * requested;
+        // An allocator that gives the copies back late hides the floor.
+        let is_kept = patient.rss.lasting_rise().max(patient.rss.mean_rise()) >= 0.3 * requested;
         let bytes = requested.min(process.rss_peak().saturating_sub(process.progress.rss_start) as f64);
-        (is_kept && bytes >= SMALLEST_GAIN).then(|| Self {
+        (is_kept && bytes >= SMALLEST_PROBLEM).then(|| Self {
             amount: bytes.into(),
             per_second: bytes / seconds,
             seconds,
-            lasting: bytes,
+            shows_in_rss: true,
             late: bytes * (0.3 * patient.seconds() / seconds).min(1.0),
             enlargement: Some(enlargement),
         })

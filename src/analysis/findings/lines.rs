@@ -9,8 +9,6 @@ use crate::analysis::units::{bytes, count, time};
 use crate::analysis::{Amount, Selection, Site};
 use crate::recording::{Enlargement, FrameKind, Holder, Origin, StackId};
 
-/// RSS wanders by about this much anyway, and the probes' own tables count towards it.
-const SMALLEST_PROBLEM: f64 = 2.0 * MIB;
 /// A line that explains less of the growth must not lead the reader away from the rest.
 const SMALLEST_PART: f64 = 0.02;
 /// Every program grows while it starts, and so does each step of a script.
@@ -126,7 +124,7 @@ impl Case<'_> {
             |message, advice| self.with_holder(self.note(Kind::Growth, Selection::LIVE, gained, message, advice));
         // We never see blocks from before the recording being freed, so a full cache that turns over looks like a
         // leak. Only RSS tells them apart.
-        if patient.rss.lasting_rise() < (0.3 * gain.lasting).max(SMALLEST_PROBLEM) {
+        if !gain.shows_in_rss {
             let message = format!(
                 "{facts}, but the process has not grown to match: its blocks take the place of older ones, or fill memory that was free."
             );

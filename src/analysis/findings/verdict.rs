@@ -24,8 +24,11 @@ pub fn verdict(analysis: &Analysis) -> String {
     let rise: f64 = processes.iter().map(|process| Trend::of_rss(process).lasting_rise()).sum();
     let held: f64 = analysis.ranked_sites(&Selection::LIVE).iter().map(|(_, amount)| amount.bytes).sum();
     let is_whole_life = processes.iter().any(|process| process.identity.missed_ms == 0);
+    let allocated: f64 = analysis.ranked_sites(&Selection::ALLOCATED).iter().map(|(_, amount)| amount.bytes).sum();
+    // Amid heavy churn, samples are too far apart to show that nothing is held.
+    let is_unexplained = held + 10.0 * allocated / (analysis.quality.samples.max(1) as f64) < 0.5 * rise;
     let course = match () {
-        _ if rise > SMALLEST_HOLDING && held < 0.5 * rise && headline.is_none() && !is_whole_life => format!(
+        _ if rise > SMALLEST_HOLDING && is_unexplained && headline.is_none() && !is_whole_life => format!(
             "Memory rose by {} in {length}, but allocations explain only {} of that. The rest is older blocks being \
              filled, or memory that the allocator keeps.",
             bytes(rise),

@@ -211,7 +211,9 @@ impl Pursuit {
             };
             let spare =
                 alike().filter(|&&(id, _)| tree.is_unclaimed(id) && [Kind::Raw, buffer.kind].contains(&graph.kind(id)));
-            let nearest = spare.min_by_key(|(_, size)| size.abs_diff(buffer.size));
+            // Another may have been the next copy, half filled.
+            let present = &graph.memory.memory.footprint.present;
+            let nearest = spare.min_by_key(|&&(id, _)| present.bytes_in(graph.blocks.usable(id)).abs_diff(buffer.size));
             if let Some(&(id, _)) = nearest.filter(|_| !alike().any(|&(id, _)| is_below_head(id))) {
                 self.claim(tree, anchor, id);
                 tree.former_buffers.insert(id, buffer.kind);
