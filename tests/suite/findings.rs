@@ -30,6 +30,14 @@ fn a_leak_of_small_objects_leads_the_report() {
 }
 
 #[test]
+fn a_buffer_that_grows_by_being_copied_is_growth() {
+    let capture = observe("recopy");
+    let (first, line) = (&capture.summary["findings"][0], line_of("habits.py", "# copies"));
+    assert!(first["kind"] == "growth" && first["site"]["line"] == line && capture.has_problem(), "{}", capture.text);
+    assert!(first["message"].to_string().contains("replacing a block"), "{}", capture.text);
+}
+
+#[test]
 fn healthy_habits_raise_no_alarm() {
     for habit in ["sawtooth", "warm_up", "full_cache"] {
         let capture = observe(habit);

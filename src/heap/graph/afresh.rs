@@ -1,6 +1,6 @@
 //! Reads one object as it is now, whether or not it existed when the heap was read.
 
-use super::classify::{Native, array};
+use super::classify::array;
 use super::{Graph, Kind};
 use crate::heap::python::containers::Keys;
 use crate::heap::python::types::{Shape, Type, reference_count};
@@ -73,11 +73,9 @@ impl Afresh<'_, '_> {
         {
             return self.object(address, Kind::Object(index), &graph.types[index.get()], &head);
         }
-        match (graph.known_classes.get(&word(&head, 0)), expected) {
-            (Some(&Some(Native::Torch(class @ Class::Tensor))), Expected::ObjectOrTensor)
-            | (Some(&Some(Native::Torch(class))), Expected::Torch | Expected::TorchOrList) => {
-                Some(self.torch(address, class))
-            }
+        match (graph.class_with(word(&head, 0)), expected) {
+            (Some(class @ Class::Tensor), Expected::ObjectOrTensor)
+            | (Some(class), Expected::Torch | Expected::TorchOrList) => Some(self.torch(address, class)),
             (_, Expected::TorchOrList) => {
                 let links = self.links(None, self.native_block(address, USUAL_LIST), Expected::Torch);
                 Some(Look { kind: Kind::Raw, links, buffer: None, crowd: None })

@@ -127,6 +127,15 @@ impl Graph<'_> {
         native
     }
 
+    /// The PyTorch class that has this table of virtual functions.
+    pub fn class_with(&self, table: u64) -> Option<Class> {
+        match self.known_classes.get(&table) {
+            Some(&Some(Native::Torch(class))) => Some(class),
+            Some(_) => None,
+            None => Class::named(&self.statics.contains(table).then(|| class_name(&self.memory, table))??),
+        }
+    }
+
     fn may_discover(&self, pointer: u64) -> bool {
         self.discovers && pointer.is_multiple_of(8) && self.is_foreign(pointer)
     }

@@ -57,8 +57,6 @@ pub struct Pursuit {
     /// By group and step, the tree's first blocks.
     locals: FxHashMap<(usize, String), Id>,
     seen_in_graphs: FxHashSet<u64>,
-    /// By block: it was claimed here, with all that the graph knows behind it.
-    is_gained: Vec<bool>,
     looks_left: u32,
 }
 
@@ -66,8 +64,7 @@ impl Pursuit {
     pub fn new(tree: &Tree) -> Self {
         let (anchors, buffers, seen_in_graphs) = Default::default();
         let locals = tree.roots.iter().map(|root| ((root.group, root.step.clone()), root.first)).collect();
-        let is_gained = vec![false; tree.graph.kinds.len()];
-        Self { anchors, buffers, locals, seen_in_graphs, is_gained, looks_left: MOST_LOOKS }
+        Self { anchors, buffers, locals, seen_in_graphs, looks_left: MOST_LOOKS }
     }
 
     pub fn follow_local(&mut self, tree: &mut Tree, group: usize, name: &str, pointer: u64) {
@@ -109,8 +106,7 @@ impl Pursuit {
             let is_new = known.is_none_or(|id| tree.is_unclaimed(id));
             // Such as a parameter, which every step's graph leads to.
             let is_aside = look.kind == Kind::Torch(Class::Tensor) && step.expected != Expected::ObjectOrTensor;
-            let is_done = known.is_some_and(|id| self.is_gained[id as usize]);
-            if !is_new && (is_done || is_aside || old_looks >= MOST_OLD_LOOKS) {
+            if !is_new && (is_aside || old_looks >= MOST_OLD_LOOKS) {
                 continue;
             }
             old_looks += u32::from(!is_new);
@@ -126,6 +122,8 @@ impl Pursuit {
             let strays = step.strays + u32::from(stray.is_some());
             if let Some(id) = stray.filter(|_| look.kind == Kind::Torch(Class::Node) || strays >= SHORTEST_CHAIN) {
                 self.claim(tree, anchor, id);
+                // The graph may have only a piece of the chain there, so go on past what that has claimed.
+                old_looks = 0;
             }
             look.crowd.into_iter().for_each(|crowd| self.claim_crowd(tree, anchor, crowd));
             look.buffer.into_iter().for_each(|buffer| self.note_buffer(tree, anchor, buffer));
@@ -172,7 +170,7 @@ impl Pursuit {
         match graph.blocks.find(buffer.address).filter(is_same) {
             Some((id, _)) if tree.is_unclaimed(id) && graph.kind(id) == buffer.kind => self.claim(tree, anchor, id),
             Some((id, _)) if tree.parent(id).is_some() => {}
-            _ if buffer.size >= SMALLEST_BUFFER && self.buffers.len() < MOST_BUFFERS => {
+            _ if (SMALLEST_BUFFER..1 << 47).contains(&buffer.size) && self.buffers.len() < MOST_BUFFERS => {
                 self.buffers.push((anchor, buffer))
             }
             _ => {}
@@ -180,7 +178,7 @@ impl Pursuit {
     }
 
     fn claim(&mut self, tree: &mut Tree, anchor: usize, id: Id) {
-        let (Anchor { site, kind, head }, before) = (&mut self.anchors[anchor], tree.order.len());
+        let Anchor { site, kind, head } = &mut self.anchors[anchor];
         match (*head, site) {
             (Some(head), _) => tree.adopt(head, id),
             (None, Site::Local { group, step }) => {
@@ -194,7 +192,6 @@ impl Pursuit {
         }
         head.get_or_insert(id);
         tree.spread_new(|tree, from, to| tree.level(from, to) <= Level::Owned);
-        tree.order[before..].iter().for_each(|&id| self.is_gained[id as usize] = true);
     }
 
     /// Gives each variable with a new buffer the block that is nearest to it in size and has no holder.

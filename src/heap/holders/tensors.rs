@@ -8,6 +8,7 @@ use crate::heap::blocks::Id;
 use crate::heap::graph::{Graph, Kind};
 use crate::heap::python::types::Shape;
 use crate::recording::{self, Account, BlockState, DeviceAccount, DeviceIndex, Tally, TensorRole};
+use crate::target::Memory;
 use crate::torch::{Class, Storage, Tensor};
 use rustc_hash::FxHashMap;
 
@@ -35,7 +36,7 @@ pub fn find(tree: &Tree) -> (Vec<Found>, Option<String>) {
     let (mut found, mut strange, mut by_storage) = (Vec::<Found>::new(), 0, FxHashMap::<u64, (usize, u64)>::default());
     for &id in tree.order.iter().filter(|&&id| graph.kind(id) == Kind::Torch(Class::Tensor)) {
         let Some(tensor) = Tensor::read(&graph.memory, graph.address(id)) else {
-            strange += 1;
+            strange += usize::from(graph.class_with(graph.memory.peek(graph.address(id), 0)) == Some(Class::Tensor));
             continue;
         };
         let is_storage = graph.resolve(tensor.storage).is_some_and(|id| graph.kind(id) == Kind::Torch(Class::Storage));
@@ -56,7 +57,7 @@ pub fn find(tree: &Tree) -> (Vec<Found>, Option<String>) {
         owner.pinned = if owner.storage.is_on_host() && used <= owner.bytes / 4 { owner.bytes - used } else { 0 };
     }
     // Those that are made and freed while we read are no reason to doubt.
-    let warning = (strange > 4 * found.len()).then(|| {
+    let warning = (strange > 4 * found.len() + 2).then(|| {
         format!("This build of PyTorch is not understood: {strange} tensors could not be read. Their data counts as other malloc blocks.")
     });
     found.sort_by_key(|it| std::cmp::Reverse(it.storage.bytes));
