@@ -34,6 +34,19 @@ impl Trend {
         trends
     }
 
+    /// The bytes that these stacks had asked for by the end of each epoch, as shares of `total`.
+    pub fn of_requests(process: &Process, stacks: &[StackId], total: f64) -> Self {
+        let (width, epochs) = (process.course.history.width_ms(), process.course.history.buckets());
+        let (mut sums, mut sum) = (Vec::new(), 0.0);
+        for (start, epoch) in epochs {
+            sums.resize((start / width) as usize, sum);
+            sum +=
+                stacks.iter().filter_map(|stack| epoch.changes.get(stack)).map(|it| it.allocated as f64).sum::<f64>();
+            sums.push(sum);
+        }
+        Self(sums.into_iter().map(|part| total * part / sum.max(1.0)).collect())
+    }
+
     pub fn of_rss(process: &Process) -> Self {
         Self(process.course.timeline.buckets().iter().map(|(_, interval)| interval.rss.low as f64).collect())
     }

@@ -17,6 +17,10 @@ const MOST_STOOD_FOR: f64 = 1e12;
 const SAMPLES_PER_HOLDING: f64 = 256.0;
 /// The same for the whole process, which bounds the table of live samples.
 const SAMPLES_IN_ALL: f64 = 4096.0;
+/// One such block may be most of a process, and filling it takes far longer than a sample. A stream of them gets so
+/// many samples a second, whatever has been spent.
+const HUGE_BLOCK: u64 = 16 << 20;
+const HUGE_RATE: f64 = 50.0;
 /// Rates are averaged over about this many seconds.
 const MEMORY: f64 = 3.0;
 const RECENT: f64 = 0.4;
@@ -32,6 +36,7 @@ struct Flow {
     /// The mean with which the running countdown was drawn.
     gap: f64,
     held: f64,
+    was_huge: bool,
     /// These four fade with time. The crest is the most that was still held after a free.
     crest: f64,
     freed: f64,
@@ -86,6 +91,7 @@ impl Governor {
         self.flows.entry(stream).or_insert(Flow {
             gap: FINEST_GAP,
             held: 0.0,
+            was_huge: false,
             crest: 0.0,
             freed: 0.0,
             samples: 0.0,
@@ -105,6 +111,7 @@ impl Governor {
         let flow = self.count_sample(stream);
         let scale = -1.0 / (-(size.max(1) as f64) / flow.gap).exp_m1();
         let scale = scale.min(MOST_STOOD_FOR / size.max(1) as f64).max(1.0);
+        flow.was_huge = size >= HUGE_BLOCK;
         flow.held += scale * size as f64;
         self.held += scale * size as f64;
         scale
@@ -114,6 +121,7 @@ impl Governor {
     /// the gap at once: that would blind the stream, and inflate a sample that another thread has on its way.
     pub fn failed(&mut self, stream: Stream, size: u64) {
         let flow = self.count_sample(stream);
+        flow.was_huge = false;
         flow.freed += (size as f64).clamp(flow.gap, 4.0 * flow.gap);
     }
 
@@ -142,7 +150,8 @@ impl Governor {
         // However dear samples are on a busy machine, the whole process gets as many as one stream otherwise does.
         let for_holding = (flow.held / SAMPLES_PER_HOLDING).max(FINEST_GAP) * widening;
         let for_holding = for_holding.min(self.held / SAMPLES_PER_HOLDING).max(FINEST_GAP);
-        (flow.freed / allowance * widening).max(for_holding).max(self.held / SAMPLES_IN_ALL)
+        let assured = if flow.was_huge { HUGE_RATE * self.budget / BUDGET * (flow.seconds + 0.25) } else { 0.0 };
+        (flow.freed / (allowance / widening).max(assured)).max(for_holding).max(self.held / SAMPLES_IN_ALL)
     }
 
     /// The bytes until the stream's next sample.
@@ -303,6 +312,19 @@ mod tests {
         }
         assert!(2.0 * variance.sqrt() < 0.12 * estimate, "{estimate} {variance}");
         assert!(waited < 1200.0 * 100e-6, "{waited}");
+    }
+
+    #[test]
+    fn huge_blocks_are_seen_where_samples_are_dear_and_a_loop_of_them_costs_little() {
+        let (mut simulation, mut seen, mut waited) = (Simulation::new(1), 0, 0.0);
+        for tick in 0..500 {
+            simulation.governor.credit = -MOST_DEBT;
+            seen += u32::from(tick % 5 == 0 && simulation.allocate(0, 200 << 20, 1, false).0 > 0.0);
+            simulation.allocate(1, 200 << 20, 2000, false);
+            waited += simulation.tick();
+        }
+        assert!(seen >= 95, "{seen}");
+        assert!(waited / 10.0 < 0.01, "{waited}");
     }
 
     #[test]

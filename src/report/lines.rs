@@ -3,11 +3,13 @@
 use super::Options;
 use super::screen::{BOLD, FAINT, PLAIN, Screen};
 use crate::analysis::units::bytes;
-use crate::analysis::{Analysis, Row, Selection, View};
+use crate::analysis::{Analysis, Role, Row, Selection, View};
 
 const CONTEXT: u32 = 2;
 /// A line with less than this share of every column is only added up.
 const SMALLEST_SHARE: f64 = 0.001;
+/// The same where none of the user's code is on the stack, as while the interpreter starts.
+const SMALLEST_FOREIGN_SHARE: f64 = 0.1;
 const HEADINGS: [&str; 3] = ["held", "peak", "allocated"];
 /// In a narrower window, the figures stand under their line.
 const NARROWEST_TABLE: usize = 80;
@@ -16,8 +18,12 @@ pub fn render(analysis: &Analysis, options: &Options) -> String {
     let columns = [View::Live, View::Peak, View::Allocated].map(|view| Selection { view, ..options.selection });
     let amount = |site: usize, column: &Selection| analysis.sites[site].amount(analysis.recording, column).bytes;
     let totals = columns.map(|column| (0..analysis.sites.len()).map(|site| amount(site, &column)).sum::<f64>());
-    let is_large =
-        |site| columns.iter().zip(totals).any(|(column, total)| amount(site, column) > SMALLEST_SHARE * total);
+    let is_own = |site: usize| analysis.labels[analysis.sites[site].frame as usize].role == Role::User;
+    let has_own = (0..analysis.sites.len()).any(is_own);
+    let is_large = |site| {
+        let share = if has_own && !is_own(site) { SMALLEST_FOREIGN_SHARE } else { SMALLEST_SHARE };
+        columns.iter().zip(totals).any(|(column, total)| amount(site, column) > share * total)
+    };
     let mut screen = Screen::new(options);
     let listings = analysis.listings(CONTEXT, is_large);
     if listings.is_empty() {

@@ -27,12 +27,21 @@ pub struct Gain {
 impl Gain {
     /// `trend` is what the site held.
     pub fn of(patient: &Patient, site: &Site, trend: &Trend) -> Option<Self> {
-        let held = site.amount(patient.analysis.recording, &Selection::LIVE);
+        let recording = patient.analysis.recording;
+        let held = site.amount(recording, &Selection::LIVE);
         let after_leap = || {
             let (rest, leap) = trend.without_leap()?;
             // What is left may be mere noise in a large holding, unless RSS shows it too.
             Self::by_holding(patient, site, &rest, Amount { bytes: held.bytes - leap, ..held })
                 .filter(|gain| patient.rss.second_half_rise() >= 0.3 * gain.late)
+        };
+        // Many large blocks that are barely touched, such as threads' stacks, are weighed exactly only at the end.
+        let by_requests = || {
+            let [kept, all] =
+                [Selection::LIVE_REQUESTED, Selection::ALLOCATED].map(|it| site.amount(recording, &it).bytes);
+            (held.bytes >= SMALLEST_PROBLEM && kept >= 0.9 * all).then_some(())?;
+            Self::by_holding(patient, site, &Trend::of_requests(patient.process, &site.stacks, held.bytes), held)
+                .filter(|gain| gain.shows_in_rss && patient.rss.is_growing())
         };
         // What such a line holds swings between none, one and two copies, so its block's size is the better witness.
         let enlarged = Self::by_enlargement(patient, site);
@@ -44,6 +53,7 @@ impl Gain {
             .or_else(after_leap)
             .or_else(|| Self::by_holding(patient, site, trend, held))
             .or(enlarged)
+            .or_else(by_requests)
     }
 
     fn by_holding(patient: &Patient, site: &Site, trend: &Trend, held: Amount) -> Option<Self> {
@@ -75,8 +85,9 @@ impl Gain {
         let (requested, seconds) = (enlargement.bytes() as f64, enlargement.length_ms().max(1) as f64 / 1000.0);
         // Its sizes are those asked for, and a temporary may get larger too. Only RSS shows that it is filled and kept.
         // An allocator that gives the copies back late hides the floor.
-        let is_kept = patient.rss.lasting_rise().max(patient.rss.mean_rise()) >= 0.3 * requested;
-        let bytes = requested.min(process.rss_peak().saturating_sub(process.progress.rss_start) as f64);
+        let risen = patient.rss.lasting_rise().max(patient.rss.mean_rise());
+        let is_kept = risen >= 0.3 * requested;
+        let bytes = requested.min(risen.max(process.progress.rss_end as f64 - process.progress.rss_start as f64));
         (is_kept && bytes >= SMALLEST_PROBLEM).then(|| Self {
             amount: bytes.into(),
             per_second: bytes / seconds,
