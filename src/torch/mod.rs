@@ -10,4 +10,4 @@ mod tensor;
 pub use allocator::{Allocator, Reading, allocator_module, has_allocator, trace_function};
 pub use classes::{Class, class_name};
 pub use pinned::pinned_blocks;
-pub use tensor::{Storage, Tensor, gradient_offset};
+pub use tensor::{Storage, Tensor, gradient_offset, next_edges};

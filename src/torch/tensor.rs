@@ -2,9 +2,11 @@
 
 use crate::target::Memory;
 use crate::target::memory::word;
+use std::ops::Range;
 
 const INLINE_DIMENSIONS: u64 = 5;
 const MOST_DIMENSIONS: u64 = 64;
+const LONGEST_EDGES: u64 = 1 << 16;
 /// By `c10::ScalarType`, with their sizes. Later ones take a byte.
 const DTYPES: [(&str, u64); 30] = [
     ("uint8", 1),
@@ -136,6 +138,16 @@ pub fn gradient_offset(memory: &impl Memory, address: u64) -> u64 {
     if is_long_string { 40 } else { 16 }
 }
 
+/// Where the node that starts with these bytes lists the next ones: in its first vector. Its other words may be stale.
+pub fn next_edges(node: &[u8]) -> Option<Range<u64>> {
+    let vector = |at: u64| {
+        let [begin, end, capacity] = [0, 8, 16].map(|offset| word(node, at + offset));
+        let is_sound = (0x10000..end).contains(&begin) && end <= capacity && capacity - begin <= LONGEST_EDGES;
+        (is_sound && (begin | end).is_multiple_of(8)).then_some(begin..end)
+    };
+    (24..node.len() as u64).step_by(8).find_map(vector)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -150,6 +162,12 @@ mod tests {
 
     proptest! {
         #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn any_node_has_few_edges(words in prop::collection::vec(prop_oneof![(0x2000..0x5000u64).prop_map(|n| 8 * n), any::<u64>()], 0..20)) {
+            let node: Vec<u8> = words.into_iter().flat_map(u64::to_le_bytes).collect();
+            prop_assert!(next_edges(&node).is_none_or(|edges| (8..=LONGEST_EDGES).contains(&(edges.end - edges.start))));
+        }
 
         #[test]
         fn a_damaged_tensor_is_refused_or_bounded(bytes in damage(two_by_three(), 0..192)) {

@@ -7,16 +7,13 @@ use crate::heap::python::types::{Shape, Type, reference_count};
 use crate::pyframes::layout::body;
 use crate::target::memory::{word, words};
 use crate::target::{Memory, maps};
-use crate::torch::{Class, Storage, gradient_offset};
+use crate::torch::{Class, Storage, gradient_offset, next_edges};
 use std::ops::Range;
 
 const HEAD: usize = 160;
 const MOST_ITEMS: u64 = 32;
 const MOST_KEYS: u64 = 1024;
-const LARGEST_NATIVE: u64 = 2048;
-/// What is read of a native block whose allocator tells no size.
-const USUAL_NODE: u64 = 512;
-const USUAL_LIST: u64 = 64;
+const MOST_FIELD_BYTES: u64 = 2048;
 
 /// Also reads what has been mapped since.
 pub struct Afresh<'g, 'a>(pub &'g Graph<'a>);
@@ -27,8 +24,7 @@ pub enum Expected {
     Object,
     ObjectOrTensor,
     Torch,
-    /// Or a list of them, as a node has of the next nodes.
-    TorchOrList,
+    Node,
 }
 
 pub struct Link {
@@ -73,15 +69,13 @@ impl Afresh<'_, '_> {
         {
             return self.object(address, Kind::Object(index), &graph.types[index.get()], &head);
         }
-        match (graph.class_with(word(&head, 0)), expected) {
-            (Some(class @ Class::Tensor), Expected::ObjectOrTensor)
-            | (Some(class), Expected::Torch | Expected::TorchOrList) => Some(self.torch(address, class)),
-            (_, Expected::TorchOrList) => {
-                let links = self.links(None, self.native_block(address, USUAL_LIST), Expected::Torch);
-                Some(Look { kind: Kind::Raw, links, buffer: None, crowd: None })
-            }
-            _ => None,
-        }
+        let class = graph.class_with(word(&head, 0)).filter(|&class| match expected {
+            Expected::Object => false,
+            Expected::ObjectOrTensor => class == Class::Tensor,
+            Expected::Torch => true,
+            Expected::Node => class == Class::Node,
+        });
+        Some(self.torch(address, class?, &head))
     }
 
     fn links(&self, table: Option<u64>, range: Range<u64>, expected: Expected) -> Vec<Link> {
@@ -92,13 +86,7 @@ impl Afresh<'_, '_> {
         pointers.map(|(to, slot)| Link { table, slot, to, expected }).collect()
     }
 
-    fn native_block(&self, address: u64, usual: u64) -> Range<u64> {
-        let chunk = Some(self.peek(address.wrapping_sub(8), 0) & !7);
-        let chunk = chunk.filter(|size| !self.0.discovers && (32..=LARGEST_NATIVE).contains(size) && size % 16 == 0);
-        address..address + chunk.map_or(usual, |size| size - 8)
-    }
-
-    fn torch(&self, address: u64, class: Class) -> Look {
+    fn torch(&self, address: u64, class: Class, head: &[u8]) -> Look {
         let links = match class {
             Class::Storage => Vec::new(),
             Class::Tensor => self.links(None, address..address + 72, Expected::Torch),
@@ -106,7 +94,7 @@ impl Afresh<'_, '_> {
                 let first = address + gradient_offset(self, address);
                 self.links(None, first..first + 24, Expected::Torch)
             }
-            Class::Node => self.links(None, self.native_block(address, USUAL_NODE), Expected::TorchOrList),
+            Class::Node => next_edges(head).map_or(Vec::new(), |edges| self.links(None, edges, Expected::Node)),
         };
         let storage = (class == Class::Storage).then(|| Storage::read(self, address)).flatten();
         let buffer = storage.filter(Storage::is_on_host);
@@ -131,7 +119,7 @@ impl Afresh<'_, '_> {
             Shape::Dict => links = self.dict(word(fields, body::DICT_KEYS), word(fields, body::DICT_VALUES))?,
             Shape::Tuple | Shape::Cell | Shape::TorchModule | Shape::Other => {
                 let end = address + known.size_of(layout, head).min(known.basic_size + 8 * MOST_ITEMS);
-                links = self.links(None, first..end.min(first + LARGEST_NATIVE), Expected::ObjectOrTensor);
+                links = self.links(None, first..end.min(first + MOST_FIELD_BYTES), Expected::ObjectOrTensor);
                 links.extend(known.has_managed_dict().then(|| self.attributes(address, known)).into_iter().flatten());
             }
             _ => return None,

@@ -96,7 +96,7 @@ impl<'t, 'g, 'a> Namer<'t, 'g, 'a> {
 
     fn slot(&mut self, parent: Id, id: Id) -> Option<u64> {
         if let Some(stand_in) = self.tree.stand_ins.get(&id) {
-            return stand_in.slot;
+            return Some(stand_in.slot);
         }
         let (graph, wanted) = (self.graph, &self.wanted);
         let search = || {

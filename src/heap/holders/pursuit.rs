@@ -19,18 +19,24 @@ const MOST_LOOKS: u32 = 150_000;
 const BYTES_PER_LOOK: u64 = 256;
 /// For each variable, at what has a holder already.
 const MOST_OLD_LOOKS: u32 = 200;
-const MOST_RETRIES: u32 = 4;
+const MOST_WALKS: u32 = 3;
 const MOST_BUFFERS: usize = 64;
 /// A new object may lie where another of its type was, whose pointers are not its own. After so many objects in a
 /// row that nothing holds, the path is a chain, and has left the new ones behind.
 const SHORTEST_CHAIN: u32 = 24;
 const SMALLEST_BUFFER: u64 = 1 << 20;
 
-/// Where a variable, an attribute or an entry is.
+/// A variable, an attribute or an entry.
 #[derive(Clone)]
-enum Site {
-    Local { group: usize, step: String },
-    Slot { block: Id, address: u64 },
+struct Site {
+    address: u64,
+    owner: Owner,
+}
+
+#[derive(Clone)]
+enum Owner {
+    Frame { group: usize, step: String },
+    Block(Id),
 }
 
 /// The last object on a path that has a name.
@@ -45,15 +51,16 @@ struct Step {
     to: u64,
     expected: Expected,
     site: Option<Site>,
-    anchor: Option<usize>,
+    anchor: Option<u64>,
     /// How many objects on the way here the graph knows, and has no holder for.
     strays: u32,
 }
 
 pub struct Pursuit {
-    anchors: Vec<Anchor>,
+    /// By the address of their sites.
+    anchors: FxHashMap<u64, Anchor>,
     /// New ones, with their anchors.
-    buffers: Vec<(usize, Buffer)>,
+    buffers: Vec<(u64, Buffer)>,
     /// By group and step, the tree's first blocks.
     locals: FxHashMap<(usize, String), Id>,
     seen_in_graphs: FxHashSet<u64>,
@@ -67,41 +74,43 @@ impl Pursuit {
         Self { anchors, buffers, locals, seen_in_graphs, looks_left: MOST_LOOKS }
     }
 
-    pub fn follow_local(&mut self, tree: &mut Tree, group: usize, name: &str, pointer: u64) {
-        let site = Some(Site::Local { group, step: format!(".{name}") });
-        self.follow(tree, Step { to: pointer, expected: Expected::Object, site, anchor: None, strays: 0 });
+    pub fn follow_local(&mut self, tree: &mut Tree, group: usize, name: &str, address: u64) {
+        self.follow(tree, Site { address, owner: Owner::Frame { group, step: format!(".{name}") } });
     }
 
     pub fn follow_globals(&mut self, tree: &mut Tree, dict: Id) {
         let look = (self.looks_left > 0).then(|| Afresh(tree.graph).look(tree.graph.address(dict), Expected::Object));
         for link in look.flatten().into_iter().flat_map(|look| look.links) {
-            let site = site_of(tree, dict, &link);
-            self.follow(tree, Step { to: link.to, expected: link.expected, site, anchor: None, strays: 0 });
+            site_of(tree, dict, &link).into_iter().for_each(|site| self.follow(tree, site));
+        }
+    }
+
+    /// What is replaced during a walk may have been freed before its look, so the walk is then made again.
+    fn follow(&mut self, tree: &mut Tree, site: Site) {
+        let memory = Afresh(tree.graph);
+        for _ in 0..MOST_WALKS {
+            let first = Step { to: 0, expected: Expected::Object, site: Some(site.clone()), anchor: None, strays: 0 };
+            if self.walk(tree, first).into_iter().all(|(address, was)| pointer_at(&memory, address) == was) {
+                break;
+            }
         }
     }
 
     /// Goes down what is new at once, since that may not last, and through the rest level by level.
-    fn follow(&mut self, tree: &mut Tree, first: Step) {
+    /// Returns the sites that it has read, with what they held.
+    fn walk(&mut self, tree: &mut Tree, first: Step) -> Vec<(u64, u64)> {
         let (graph, memory) = (tree.graph, Afresh(tree.graph));
-        let (mut steps, mut seen, mut old_looks) = (VecDeque::from([first]), FxHashSet::default(), 0);
-        let mut retries = 0..MOST_RETRIES;
+        let (mut steps, mut seen, mut old_looks, mut read) = (VecDeque::from([first]), FxHashSet::default(), 0, vec![]);
         while let Some(step) = steps.pop_front().filter(|_| self.looks_left > 0) {
-            let slot = if let Some(Site::Slot { address, .. }) = step.site { Some(address) } else { None };
-            let to = slot.map_or(step.to, |slot| memory.peek(slot, 0));
+            let to = step.site.as_ref().map_or(step.to, |site| pointer_at(&memory, site.address));
             // Other addresses are soon reused for the next variable's objects.
-            let seen = if step.expected == Expected::TorchOrList { &mut self.seen_in_graphs } else { &mut seen };
+            let seen = if step.expected == Expected::Node { &mut self.seen_in_graphs } else { &mut seen };
             if !(0x10000..1 << 47).contains(&to) || !seen.insert(to) {
                 continue;
             }
             self.looks_left -= 1;
-            let look = memory.look(to, step.expected);
-            // What has been replaced meanwhile may have been freed before the look.
-            if slot.is_some_and(|slot| memory.peek(slot, 0) != to) && retries.next().is_some() {
-                seen.remove(&to);
-                steps.push_front(step);
-                continue;
-            }
-            let Some(look) = look else { continue };
+            read.extend(step.site.as_ref().map(|site| (site.address, to)));
+            let Some(look) = memory.look(to, step.expected) else { continue };
             let known = graph.resolve(to).filter(|&id| graph.kind(id) == look.kind);
             let is_new = known.is_none_or(|id| tree.is_unclaimed(id));
             // Such as a parameter, which every step's graph leads to.
@@ -113,12 +122,11 @@ impl Pursuit {
 
             let site = step.site.filter(|_| matches!(look.kind, Kind::Object(_)));
             let head = site.as_ref().and_then(|site| self.head_at(tree, site));
-            let own = site.map(|site| {
-                self.anchors.push(Anchor { site, kind: look.kind, head });
-                self.anchors.len() - 1
-            });
-            let Some(anchor) = own.or(step.anchor) else { continue };
-            let stray = known.filter(|_| is_new && look.kind != Kind::Raw);
+            let Some(anchor) = site.as_ref().map(|site| site.address).or(step.anchor) else { continue };
+            if let Some(site) = site {
+                self.anchors.entry(anchor).or_insert(Anchor { site, kind: look.kind, head });
+            }
+            let stray = known.filter(|_| is_new);
             let strays = step.strays + u32::from(stray.is_some());
             if let Some(id) = stray.filter(|_| look.kind == Kind::Torch(Class::Node) || strays >= SHORTEST_CHAIN) {
                 self.claim(tree, anchor, id);
@@ -136,20 +144,21 @@ impl Pursuit {
                 _ => next.rev().for_each(|step| steps.push_front(step)),
             }
         }
+        read
     }
 
     fn head_at(&self, tree: &Tree, site: &Site) -> Option<Id> {
-        match site {
-            Site::Local { group, step } => self.locals.get(&(*group, step.clone())).copied(),
-            Site::Slot { block, address } => {
-                let (slot, id) = tree.graph.slots(*block).find(|(slot, _)| slot >= address)?;
-                (slot == *address && tree.parent_block(id) == Some(*block)).then_some(id)
+        match site.owner {
+            Owner::Frame { group, ref step } => self.locals.get(&(group, step.clone())).copied(),
+            Owner::Block(block) => {
+                let (slot, id) = tree.graph.slots(block).find(|&(slot, _)| slot >= site.address)?;
+                (slot == site.address && tree.parent_block(id) == Some(block)).then_some(id)
             }
         }
     }
 
     /// The entries of a container that has been copied, as by `results = results + [row]`.
-    fn claim_crowd(&mut self, tree: &mut Tree, anchor: usize, crowd: Range<u64>) {
+    fn claim_crowd(&mut self, tree: &mut Tree, anchor: u64, crowd: Range<u64>) {
         let (graph, memory, looks) = (tree.graph, Afresh(tree.graph), (crowd.end - crowd.start) / BYTES_PER_LOOK);
         let stray =
             |tree: &Tree, to| graph.resolve(to).filter(|&id| graph.type_of(id).is_some() && tree.is_unclaimed(id));
@@ -164,7 +173,7 @@ impl Pursuit {
         });
     }
 
-    fn note_buffer(&mut self, tree: &mut Tree, anchor: usize, buffer: Buffer) {
+    fn note_buffer(&mut self, tree: &mut Tree, anchor: u64, buffer: Buffer) {
         let graph = tree.graph;
         let is_same = |&(id, _): &(Id, u64)| graph.blocks.run_of(id).stride.abs_diff(buffer.size) <= 8192;
         match graph.blocks.find(buffer.address).filter(is_same) {
@@ -177,18 +186,14 @@ impl Pursuit {
         }
     }
 
-    fn claim(&mut self, tree: &mut Tree, anchor: usize, id: Id) {
-        let Anchor { site, kind, head } = &mut self.anchors[anchor];
-        match (*head, site) {
-            (Some(head), _) => tree.adopt(head, id),
-            (None, Site::Local { group, step }) => {
-                tree.add_root(*group, step, id);
-                tree.stand_ins.insert(id, StandIn { slot: None, kind: *kind });
-            }
-            (None, Site::Slot { block, address }) => {
-                tree.adopt(*block, id);
-                tree.stand_ins.insert(id, StandIn { slot: Some(*address), kind: *kind });
-            }
+    fn claim(&mut self, tree: &mut Tree, anchor: u64, id: Id) {
+        let Some(Anchor { site, kind, head }) = self.anchors.get_mut(&anchor) else { return };
+        match (*head, &site.owner) {
+            (Some(block), _) | (None, &Owner::Block(block)) => tree.adopt(block, id),
+            (None, Owner::Frame { group, step }) => tree.add_root(*group, step, id),
+        }
+        if head.is_none() {
+            tree.stand_ins.insert(id, StandIn { slot: site.address, kind: *kind });
         }
         head.get_or_insert(id);
         tree.spread_new(|tree, from, to| tree.level(from, to) <= Level::Owned);
@@ -204,7 +209,7 @@ impl Pursuit {
                 || large.iter().filter(|(_, size)| (buffer.size / 2..=buffer.size + buffer.size / 4).contains(size));
             let is_below_head = |id: Id| {
                 let mut line = std::iter::successors(Some(id), |&id| tree.parent_block(id)).take(16);
-                line.any(|above| Some(above) == self.anchors[anchor].head)
+                line.any(|above| Some(above) == self.anchors[&anchor].head)
             };
             let spare =
                 alike().filter(|&&(id, _)| tree.is_unclaimed(id) && [Kind::Raw, buffer.kind].contains(&graph.kind(id)));
@@ -219,8 +224,13 @@ impl Pursuit {
     }
 }
 
+/// From 3.14 the lowest bit of a local is a tag.
+fn pointer_at(memory: &impl Memory, address: u64) -> u64 {
+    memory.peek(address, 0) & !1
+}
+
 /// `None` if the tree does not have the table that the link is in.
 fn site_of(tree: &Tree, owner: Id, link: &Link) -> Option<Site> {
     let in_table = |table| tree.graph.resolve(table).filter(|&table| tree.parent_block(table) == Some(owner));
-    Some(Site::Slot { block: link.table.map_or(Some(owner), in_table)?, address: link.slot })
+    Some(Site { address: link.slot, owner: Owner::Block(link.table.map_or(Some(owner), in_table)?) })
 }

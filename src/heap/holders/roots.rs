@@ -154,8 +154,9 @@ fn pursue_variables(tree: &mut Tree, modules: &[Module], frame_groups: &FxHashMa
     for frame in locals::running_frames(&memory, graph.runtime) {
         let group = frame_groups.get(&group_name(&frame)).filter(|&&group| tree.groups[group].origin == Origin::User);
         let Some(&group) = group else { continue };
-        for (name, pointer) in locals::of_frame(&memory, graph.layout(), frame.addresses) {
-            name.into_iter().for_each(|name| pursuit.follow_local(tree, group, &name, pointer));
+        let (address, code) = frame.addresses;
+        for (name, index) in locals::names(&memory, graph.layout(), code).iter().zip(0..) {
+            pursuit.follow_local(tree, group, name, address.wrapping_add(graph.layout().frame_locals() + 8 * index));
         }
     }
     others.iter().for_each(|module| pursuit.follow_globals(tree, module.dict));

@@ -45,7 +45,7 @@ pub struct Root {
 /// An object that is newer than the graph, and for which a block that it leads to stands.
 pub struct StandIn {
     /// Where its parent points to it.
-    pub slot: Option<u64>,
+    pub slot: u64,
     pub kind: Kind,
 }
 
