@@ -66,5 +66,6 @@ mod extended {
         check_heap(&built, installed("allocators-old/lib/libjemalloc.so.2"), "jemalloc");
         check_heap(&built, installed("allocators-old/lib/libmimalloc.so"), "mimalloc");
         check_heap(&built, installed("allocators-new/lib/libmimalloc.so"), "mimalloc");
+        check_heap(&built, installed("allocators-new/lib/libtcmalloc_minimal.so"), "tcmalloc");
     }
 }

@@ -1,5 +1,7 @@
 //! The tcmalloc of gperftools. Its page map leads to a descriptor for every span of pages.
 
+mod caches;
+
 use super::page_map::{Entry, Geometry, PageMap};
 use super::size_classes::{
     ADDRESS_LIMIT, SizeClassHeap, Slab, Span, SpanReader, SpanState, StateWord, possible_owners,
@@ -72,13 +74,16 @@ fn find_sizes(
 struct Tcmalloc<'a, M> {
     map: PageMap<'a, M>,
     sizes: Vec<u32>,
+    /// In ascending order.
+    cached: Vec<u64>,
 }
 
 impl<'a, M: Memory + Copy> Tcmalloc<'a, M> {
     fn find(memory: M, resident: &'a Ranges, variables: Range<u64>, cancellation: &Cancellation) -> Option<Self> {
         let sizes = find_sizes(&memory, resident, variables.clone(), cancellation)?;
         let start_of = |entry| Some(range_of(&memory.read_array::<DESCRIPTOR_SIZE>(entry).ok()?)?.start);
-        Some(Self { map: PageMap::find(memory, resident, variables, GEOMETRY, cancellation, start_of)?, sizes })
+        let map = PageMap::find(memory, resident, variables.clone(), GEOMETRY, cancellation, start_of)?;
+        Some(Self { map, cached: caches::cached_blocks(memory, resident, variables, &sizes, cancellation), sizes })
     }
 
     fn state_of(&self, entry: Entry, descriptor: &[u8], range: &Range<u64>) -> Option<SpanState> {
@@ -100,6 +105,12 @@ impl<'a, M: Memory + Copy> Tcmalloc<'a, M> {
             Slab { first, block_size, is_free: vec![false; (length / block_size) as usize], state_word: None };
         if let head @ 1.. = word(descriptor, FREE_BLOCKS) {
             free_list::mark(&Snapshot::take(&self.map.memory, first, length as usize), head, &mut slab);
+        }
+        let cached = &self.cached[self.cached.partition_point(|&block| block < first)..];
+        for offset in cached.iter().map(|block| block - first).take_while(|&offset| offset < length) {
+            if let Some(is_free) = slab.is_free.get_mut((offset / block_size) as usize) {
+                *is_free |= offset % block_size == 0;
+            }
         }
         Some(SpanState::InUse(slab))
     }
@@ -137,14 +148,20 @@ mod tests {
     const VARIABLES: Range<u64> = 0x1000_0000..0x1020_0000;
     const LEAF: u64 = 0x2000_0000;
     const DESCRIPTORS: u64 = 0x3000_0000;
+    const THREAD_CACHE: u64 = 0x4000_0000;
     const HEAP: u64 = 6 << 30;
 
-    /// A slab of 64-byte blocks with two free ones, a large block, and a free span.
+    /// A slab of 64-byte blocks with two free ones and one in a thread's cache, a large block, and a free span.
     fn heap() -> MadeUpMemory {
         let mut memory = MadeUpMemory::default();
         memory.put(VARIABLES.start, &[8 << 32, 16 | 32 << 32, 48 | 64 << 32]);
         memory.put(VARIABLES.start + 0x8000 + 8 * (HEAP >> 31), &[LEAF]);
         memory.put(HEAP, &[HEAP + 128]);
+        memory.put(VARIABLES.start + 0x100, &[THREAD_CACHE]);
+        for (class, size) in (1..).zip(&FIRST_SIZES[1..]) {
+            let head = if *size == 64 { HEAP + 256 } else { 0 };
+            memory.put(THREAD_CACHE + 32 * class, &[head, 1, 0, u64::from(*size)]);
+        }
         let spans = [(0, 1, HEAP, 5 << 16), (1, 9, 0, 0), (10, 4, 0, 1 << 24)];
         for ((page, pages, free, flags), descriptor) in spans.into_iter().zip((DESCRIPTORS..).step_by(48)) {
             memory.put(LEAF + 8 * page, &[descriptor]);
@@ -162,7 +179,7 @@ mod tests {
 
         #[test]
         fn blocks_stay_inside_their_span(damaged in heap().damaged()) {
-            prop_assert_eq!(bytes_in_use(&heap()), Some(126 * 64 + (9 << 13)));
+            prop_assert_eq!(bytes_in_use(&heap()), Some(125 * 64 + (9 << 13)));
             bytes_in_use(&damaged);
         }
     }
