@@ -1,7 +1,7 @@
 //! Tables, arrays, engines' threads and the peaks of batch jobs.
 
 use crate::support::*;
-use serde_json::Value;
+use serde_json::{Value, json};
 use std::process::Command;
 
 fn start() -> Program {
@@ -57,7 +57,7 @@ fn tables_have_their_columns_and_engines_have_their_variables() {
     // All that is live in an engine's own heap belongs to its one variable.
     for (variable, library) in [("polar", "polars"), ("connection", "duckdb")] {
         let heaps = capture.process()["allocators"].as_array().unwrap();
-        let heap = heaps.iter().find(|it| it["library"].to_string().contains(library)).unwrap();
+        let heap = heaps.iter().find(|it| it["owner"] == library).unwrap();
         let held = number(&capture.entry("holders", "path", &format!("__main__.{variable}"))["bytes"]);
         assert_within(0.15, held, number(&heap["live"]), variable);
     }
@@ -67,11 +67,35 @@ fn tables_have_their_columns_and_engines_have_their_variables() {
     assert!(!capture.summary.to_string().contains("swordfish"));
 }
 
+fn check_polars(python: impl AsRef<std::ffi::OsStr>) {
+    let mut program = Program::start(Command::new(python).arg(fixture("polars_frames.py")));
+    let capture = inspect(&program, &[]);
+    let frame = capture.entry("tables", "name", "__main__.frame");
+    assert_eq!(frame["rows"], 400_000);
+    // A constant is stored once, until something asks for its column.
+    assert_eq!(
+        [&column(frame, "constant")["dtype"], &column(frame, "constant")["bytes"]],
+        [&json!("Int16"), &json!(0)]
+    );
+    for (name, expected) in program.evaluate("{it: described(it) for it in frame.columns[:-1]}").as_object().unwrap() {
+        assert_eq!(column(frame, name)["dtype"], expected[0], "{name}");
+        assert_within(0.05, number(&column(frame, name)["bytes"]), number(&expected[1]), name);
+    }
+    assert_within(0.05, number(&capture.entry("holders", "path", "__main__.head")["pinned_by_views"]), 32e6, "a slice");
+    assert!(!capture.summary.to_string().contains("swordfish"));
+}
+
+#[test]
+#[ignore = "needs scripts/test"]
+fn a_polars_frame_has_its_columns() {
+    check_polars(python_with_torch());
+}
+
 /// The listed array must be as the program itself describes it.
 fn assert_is_listed(capture: &Capture, program: &mut Program, name: &str) {
     let found = capture.entry("arrays", "name", &format!("__main__.{name}"));
     let expected = program.evaluate(&format!("[list({name}.shape), str({name}.dtype), {name}.nbytes]"));
-    assert_eq!(serde_json::json!([found["shape"], found["dtype"], found["bytes"]]), expected);
+    assert_eq!(json!([found["shape"], found["dtype"], found["bytes"]]), expected);
 }
 
 #[test]
@@ -138,9 +162,11 @@ fn a_batch_job_leads_with_its_peak_and_the_lines_that_were_alive_then() {
     let first = &capture.summary["findings"][0];
     assert!(first["kind"] == "spike" && capture.summary["verdict"].to_string().contains("peaked at"), "{first}");
     assert_within(0.1, number(&first["bytes"]), 320.0 * MIB, "what was freed after the peak");
-    for mark in ["# loads", "# scales"] {
+    for (mark, variable) in [("# loads", "raw"), ("# scales", "scaled")] {
         assert!(
-            first["message"].to_string().contains(&format!("pipeline.py:{}", line_of("pipeline.py", mark))),
+            first["message"]
+                .to_string()
+                .contains(&format!("pipeline.py:{}, which assigns {variable}", line_of("pipeline.py", mark))),
             "{first}"
         );
     }
@@ -166,25 +192,29 @@ fn what_an_engines_allocator_keeps_is_not_needed_at_the_end_of_a_job() {
 mod extended {
     use super::*;
 
+    #[test]
+    #[ignore = "needs scripts/test --all"]
+    fn a_frame_of_an_old_polars_has_its_columns() {
+        check_polars(installed("engines/bin/python"));
+    }
+
     fn start_engines() -> Program {
         Program::start(Command::new(installed("engines/bin/python")).arg(fixture("engines.py")))
     }
 
     #[test]
     #[ignore = "needs scripts/test --all"]
-    fn the_jax_arrays_that_are_listed_have_their_shapes_and_types() {
+    fn jax_arrays_have_their_data_shapes_and_types() {
         let mut program = start_engines();
         program.order("table = with_jax(100_000, 'bfloat16')");
         program.order("history.extend(with_jax(4096, 'float32') for _ in range(50))");
         let capture = inspect(&program, &[]);
-        // Not every array is tied to its data yet, and one that is not is left out.
-        let listed = capture.process()["arrays"].as_array().expect(&capture.text);
-        let names = listed.iter().filter_map(|array| array["name"].as_str()?.strip_prefix("__main__."));
-        let names: Vec<&str> = names.collect();
-        assert!(!names.is_empty(), "{listed:?}");
-        for name in names {
-            assert_is_listed(&capture, &mut program, name);
+        assert_is_listed(&capture, &mut program, "table");
+        for index in 0..50 {
+            assert_is_listed(&capture, &mut program, &format!("history[{index}]"));
         }
+        // The arrays also lead to their client, which has the compiled programs.
+        assert_within(0.1, number(&capture.entry("holders", "path", "__main__.history")["bytes"]), 200.0 * MIB, "all");
     }
 
     #[test]

@@ -4,7 +4,7 @@ use super::names::Namer;
 use super::tensors::full_name;
 use super::tree::HolderTree;
 use crate::heap::blocks::BlockId;
-use crate::heap::objects::arrays::{Dimensions, of_jax, of_numpy};
+use crate::heap::objects::arrays::{Dimensions, is_of_jax, of_jax, of_numpy};
 use crate::heap::objects::{MemberReader, Shape};
 use crate::recording::NamedArray;
 use std::cmp::Reverse;
@@ -22,7 +22,7 @@ pub fn named(
     let graph = tree.graph;
     let objects = MemberReader::new(graph.memory, graph.layout());
     let is_of_numpy = |id: BlockId| graph.shape_of(id) == Some(Shape::Array);
-    let is_array = |id: BlockId| is_of_numpy(id) || graph.type_of(id).is_some_and(|it| it.short_name() == "ArrayImpl");
+    let is_array = |id: BlockId| is_of_numpy(id) || graph.type_of(id).is_some_and(is_of_jax);
     let mut found = Vec::new();
     for (id, held) in heavy.filter(|&(id, held)| held >= SMALLEST_LISTED && is_array(id)) {
         // After `x = np.arange(n).reshape(...)`, the user knows the view and not its base.

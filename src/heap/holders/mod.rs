@@ -11,6 +11,7 @@ mod dominators;
 mod entries;
 mod garbage;
 mod interpreter;
+mod jax;
 mod links;
 mod lost;
 mod modules;

@@ -7,7 +7,7 @@ use super::new_blocks::NewBlocks;
 use super::root_rescan::RootRescan;
 use super::tables::{self, HeldTable};
 use super::tree::{EdgeRank, HolderTree};
-use super::{garbage, interpreter, lost, native_roots};
+use super::{garbage, interpreter, jax, lost, native_roots};
 use crate::heap::blocks::BlockId;
 use crate::heap::graph::{Graph, LiveObjectReader};
 use crate::heap::objects::{Shape, locals};
@@ -64,7 +64,7 @@ pub struct Discoveries {
     /// How many objects have been freed meanwhile.
     pub torn: u64,
     pub tables: Vec<HeldTable>,
-    /// Slices of Arrow's tables, each with the bytes that it keeps alive and does not show.
+    /// Slices of tables, each with the bytes that it keeps alive and does not show.
     pub slices: Vec<(BlockId, u64)>,
 }
 
@@ -79,6 +79,7 @@ pub fn grow<'g, 'a>(
     let mut tree = HolderTree::new(graph);
     native_roots::add_pools(&mut tree);
     let frame_groups = add_variables(&mut tree, modules, &frames);
+    jax::claim_data(&mut tree);
     tree.spread(EdgeRank::Owned);
     interpreter::add_roots(&mut tree, modules);
 

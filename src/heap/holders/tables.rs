@@ -1,4 +1,4 @@
-//! Tables by name. An Arrow table's buffers are known exactly, so it gets them before any guess is made.
+//! Tables by name. The buffers of Arrow's and polars's are known exactly, so they get them before any guess is made.
 
 use super::names::Namer;
 use super::tensors::full_name;
@@ -6,13 +6,14 @@ use super::tree::HolderTree;
 use crate::heap::blocks::BlockId;
 use crate::heap::objects::{MemberReader, Type};
 use crate::heap::tables::arrow::ArrowReader;
+use crate::heap::tables::polars::PolarsReader;
 use crate::heap::tables::{FoundTable, pandas};
 use crate::recording::{Column, Table};
 use crate::remote::memory::ranges::Ranges;
 use rustc_hash::FxHashSet;
 use std::cmp::Reverse;
 
-/// Of pyarrow's objects and of pandas's frames, so many are read, from those with the shortest paths on.
+/// Of pyarrow's objects and of frames, so many are read, from those with the shortest paths on.
 const MOST_OF_ARROW: usize = 50_000;
 const MOST_FRAMES: usize = 200;
 const MOST_LISTED: usize = 64;
@@ -31,14 +32,14 @@ fn is_of_arrow(class: &Type) -> bool {
 }
 
 /// The objects that have a holder by now and are of a wanted type.
-fn objects_of(tree: &HolderTree, is_wanted: impl Fn(&Type) -> bool, most: usize) -> Vec<BlockId> {
+pub fn objects_of(tree: &HolderTree, is_wanted: impl Fn(&Type) -> bool, most: usize) -> Vec<BlockId> {
     let graph = tree.graph;
     let types: Vec<u64> = graph.types.iter().filter(|class| is_wanted(class)).map(|class| class.address).collect();
     let has_type = |id: &BlockId| graph.type_of(*id).is_some_and(|class| types.contains(&class.address));
     if types.is_empty() { Vec::new() } else { tree.order.iter().copied().filter(has_type).take(most).collect() }
 }
 
-/// Reads the tables, and gives pyarrow's objects their buffers. Returns the large tables, largest first, and the
+/// Reads the tables, and gives pyarrow's and polars's objects their buffers. Returns the large tables, largest first, and the
 /// objects that show little of what they alone keep alive, each with the rest.
 pub fn claim(tree: &mut HolderTree) -> (Vec<HeldTable>, Vec<(BlockId, u64)>) {
     let graph = tree.graph;
@@ -46,6 +47,10 @@ pub fn claim(tree: &mut HolderTree) -> (Vec<HeldTable>, Vec<(BlockId, u64)>) {
     let read_arrow = |id: BlockId| Some((id, arrow.read(graph.address(id))?));
     let mut found: Vec<_> =
         graph.cancellation.cut(objects_of(tree, is_of_arrow, MOST_OF_ARROW)).filter_map(read_arrow).collect();
+    let frames = objects_of(tree, |class| class.name == "DataFrame", MOST_FRAMES);
+    let polars = PolarsReader::new(graph.memory);
+    let read_polars = |id: BlockId| Some((id, polars.read(objects.attribute(graph.address(id), "_df")?)?));
+    found.extend(graph.cancellation.cut(frames.iter().copied()).filter_map(read_polars));
     // A whole table comes before its slices.
     found.sort_by_key(|(_, table)| Reverse(shown_by(table)));
     let mut pinned = Vec::new();
@@ -66,7 +71,6 @@ pub fn claim(tree: &mut HolderTree) -> (Vec<HeldTable>, Vec<(BlockId, u64)>) {
     }
 
     found.retain(|&(id, _)| graph.type_of(id).is_some_and(|class| !class.name.ends_with("Array")));
-    let frames = objects_of(tree, |class| class.name == "DataFrame", MOST_FRAMES);
     let pandas = pandas::FrameReader::new(&objects, &arrow);
     found.extend(graph.cancellation.cut(frames).filter_map(|id| Some((id, pandas.read(graph.address(id))?))));
     (largest(tree, found), pinned)

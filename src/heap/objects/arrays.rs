@@ -1,7 +1,7 @@
 //! NumPy's arrays, and JAX's, which use its types of elements.
 
 use super::header::small_int;
-use super::{HEAD, MemberReader, Shape};
+use super::{HEAD, MemberReader, Shape, Type};
 use crate::pyframes::layout::Layout;
 use crate::pyframes::layout::fixed::WORD;
 use crate::remote::Memory;
@@ -116,6 +116,10 @@ pub fn of_numpy<M: Memory>(objects: &MemberReader<M>, address: u64) -> Option<Di
     let array = Array::parse(&objects.memory.read_up_to(address + objects.layout.header(), HEAD));
     let shape = array.axes(objects.memory).into_iter().map(|(length, _)| length).collect();
     dimensions(objects, shape, array.dtype)
+}
+
+pub fn is_of_jax(class: &Type) -> bool {
+    class.short_name() == "ArrayImpl"
 }
 
 /// A JAX array points to a `ShapedArray`, which has its shape, and in the next word to its `dtype`.

@@ -13,6 +13,8 @@ use rustc_hash::FxHashMap;
 use std::cell::RefCell;
 use std::rc::Rc;
 
+const MOST_ATTRIBUTES: u64 = 64;
+
 pub struct MemberReader<'a, M> {
     pub memory: &'a M,
     pub layout: &'a Layout,
@@ -80,6 +82,10 @@ impl<'a, M: Memory> MemberReader<'a, M> {
             found.push(Member { name, object: reference.target });
         }
         found
+    }
+
+    pub fn attribute(&self, object: u64, name: &str) -> Option<u64> {
+        self.members(object, MOST_ATTRIBUTES).into_iter().find(|it| it.name == name).map(|it| it.object)
     }
 
     /// Empty for anything but a string.

@@ -1,8 +1,9 @@
-//! The columns of Arrow's tables and pandas's frames. Names and sizes are read; of the values, only their sizes.
+//! The columns of Arrow's, pandas's and polars's tables. Names and sizes are read; of the values, only their sizes.
 
 pub mod arrow;
 mod object_column;
 pub mod pandas;
+pub mod polars;
 
 use std::ops::Range;
 

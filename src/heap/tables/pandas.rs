@@ -29,7 +29,7 @@ impl<'a, M: Memory> FrameReader<'a, M> {
 
     /// `None` if it is no frame of pandas's, or if the earlier ones have taken all samples.
     pub fn read(&self, frame: u64) -> Option<FoundTable> {
-        let manager = self.attribute(frame, "_mgr").filter(|_| self.samples_left.get() > 0)?;
+        let manager = self.objects.attribute(frame, "_mgr").filter(|_| self.samples_left.get() > 0)?;
         let axes = self.objects.members(self.field_of_shape(manager, Shape::List)?, 2);
         let names = self.names(axes.first()?.object).unwrap_or_default();
         let mut placed = Vec::new();
@@ -56,10 +56,6 @@ impl<'a, M: Memory> FrameReader<'a, M> {
         let count = left.clamp(*SAMPLES_OF_COLUMN.start(), *SAMPLES_OF_COLUMN.end()).min(rows);
         self.samples_left.set(left.saturating_sub(count));
         count
-    }
-
-    fn attribute(&self, object: u64, name: &str) -> Option<u64> {
-        self.objects.members(object, MOST_FIELDS).into_iter().find(|it| it.name == name).map(|it| it.object)
     }
 
     /// The first of an object's own fields whose type is wanted.
@@ -90,8 +86,8 @@ impl<'a, M: Memory> FrameReader<'a, M> {
 
     /// A label that is no string has an empty name.
     fn names(&self, index: u64) -> Option<Vec<String>> {
-        let data = self.attribute(index, "_data")?;
-        if let Some(in_arrow) = self.attribute(data, "_pa_array") {
+        let data = self.objects.attribute(index, "_data")?;
+        if let Some(in_arrow) = self.objects.attribute(data, "_pa_array") {
             return Some(self.arrow.names(in_arrow));
         }
         let array = self.array(data).or_else(|| self.array(self.field_of_shape(data, Shape::Array)?))?;
@@ -121,24 +117,25 @@ impl<'a, M: Memory> FrameReader<'a, M> {
         if let Some(array) = self.array(values) {
             return self.numpy_columns(array);
         }
-        if let Some(in_arrow) = self.attribute(values, "_pa_array") {
+        if let Some(in_arrow) = self.objects.attribute(values, "_pa_array") {
             let FoundTable { rows, mut columns } = self.arrow.read(in_arrow)?;
             columns.iter_mut().for_each(|column| column.dtype += "[pyarrow]");
             return Some((rows, columns));
         }
         // The other kinds have one or two of NumPy's arrays inside.
-        let data = self.attribute(values, "_data").or_else(|| self.field_of_shape(values, Shape::Array));
+        let data = self.objects.attribute(values, "_data").or_else(|| self.field_of_shape(values, Shape::Array));
         let class = self.objects.class_of(values)?;
         let kind = class.short_name().trim_end_matches("Array").to_lowercase();
         let Some((rows, mut columns)) = data.and_then(|data| self.numpy_columns(self.array(data)?)) else {
             return Some((0, vec![FoundColumn { dtype: format!("{kind}, not read"), ..FoundColumn::default() }]));
         };
         let categories = self.field(values, |name, _| name == "CategoricalDtype").and_then(|dtype| {
-            let data = self.attribute(self.attribute(dtype, "_categories")?, "_data")?;
-            let in_arrow = self.attribute(data, "_pa_array").and_then(|array| self.arrow.read(array));
+            let data = self.objects.attribute(self.objects.attribute(dtype, "_categories")?, "_data")?;
+            let in_arrow = self.objects.attribute(data, "_pa_array").and_then(|array| self.arrow.read(array));
             in_arrow.map(|table| table.columns).or_else(|| Some(self.numpy_columns(self.array(data)?)?.1))
         });
-        let mask = self.attribute(values, "_mask").and_then(|mask| Some(self.numpy_columns(self.array(mask)?)?.1));
+        let mask =
+            self.objects.attribute(values, "_mask").and_then(|mask| Some(self.numpy_columns(self.array(mask)?)?.1));
         for column in &mut columns {
             column.dtype = format!("{kind} ({})", column.dtype);
             for part in categories.iter().chain(&mask).flatten() {

@@ -5,6 +5,7 @@ mod training;
 use super::Options;
 use super::messages::names::{role, signal_name};
 use super::messages::overview::odd_rank;
+use super::messages::retained::allocator_owner;
 use super::messages::verdict::limitation;
 use super::messages::{dismissals, findings};
 use crate::analysis::findings::Dismissal;
@@ -251,8 +252,8 @@ fn account(process: &Process, account: &Account) -> Value {
         .map(|(part, name, bytes)| json!({"part": part_names(*part).0, "name": name, "bytes": bytes}));
     let allocators = account.allocators.iter().map(|it| {
         json!({
-            "name": it.name, "library": (!it.library.is_empty()).then_some(&it.library), "in_use": it.in_use,
-            "live": it.live, "free": it.free, "releasable": it.releasable, "metadata": it.metadata,
+            "name": it.name, "owner": allocator_owner(it), "library": (!it.library.is_empty()).then_some(&it.library),
+            "in_use": it.in_use, "live": it.live, "free": it.free, "releasable": it.releasable, "metadata": it.metadata,
             "not_understood": it.not_understood,
         })
     });
@@ -277,7 +278,7 @@ fn array(array: &NamedArray) -> Value {
 fn table(table: &Table) -> Value {
     let columns = table.columns.iter().map(|it| {
         let smaller_as = it.smaller_as.as_ref().map(|(dtype, bytes)| json!({"type": dtype, "bytes": bytes}));
-        json!({"name": it.name, "type": it.dtype, "bytes": it.bytes, "smaller_as": smaller_as})
+        json!({"name": it.name, "dtype": it.dtype, "bytes": it.bytes, "smaller_as": smaller_as})
     });
     json!({
         "name": table.name, "type": table.kind, "rows": table.rows, "bytes": table.bytes(), "shown": table.shown,

@@ -13,7 +13,7 @@ pub mod names;
 pub mod overview;
 mod processes;
 mod remedies;
-mod retained;
+pub mod retained;
 pub mod tables;
 pub mod training;
 pub mod verdict;

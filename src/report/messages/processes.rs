@@ -1,6 +1,6 @@
 //! The words for findings about a whole process: copies, mappings, spikes, and running out of memory.
 
-use super::names::{late_start, period, place, process_name, total_name};
+use super::names::{late_start, period, place, process_name, source, total_name};
 use super::{Wording, holders};
 use crate::analysis::Analysis;
 use crate::analysis::findings::{Certainty, Finding, Killed, Spike};
@@ -53,11 +53,24 @@ pub fn mapped(analysis: &Analysis, finding: &Finding, part: Part, regions: &[(St
     Wording { headline, message: format!("{what} {rose}, and it goes on.{start}"), advice: advice.into(), facts }
 }
 
+/// What a line of Python such as `self.table: Table = load()` assigns to.
+fn assigned_variable(source: &str) -> Option<&str> {
+    let (target, value) = source.split_once(" = ")?;
+    let name = target.split(':').next()?.trim();
+    let is_plain = name.chars().all(|letter| letter.is_alphanumeric() || "_.".contains(letter));
+    // With a comma at its end, it is an argument of a call that spans lines.
+    (is_plain && !name.is_empty() && name != "else" && !value.trim_end().ends_with(',')).then_some(name)
+}
+
 pub fn spike(analysis: &Analysis, finding: &Finding, spike: &Spike) -> Wording {
     let total = total_name(finding.device);
     let [usual, peak] = [spike.usual, spike.peak].map(|size| bytes(size as f64));
     if let Some(lines) = &spike.lines_at_peak {
-        let line = |&(site, size): &(usize, f64)| format!("{} from {}", bytes(size), analysis.site_label(site).text());
+        let line = |&(site, size): &(usize, f64)| {
+            let source = source(analysis, &analysis.sites[site]).unwrap_or_default();
+            let variable = assigned_variable(&source).map_or(String::new(), |name| format!(", which assigns {name}"));
+            format!("{} from {}{variable}", bytes(size), analysis.site_label(site).text())
+        };
         let alive = match lines.iter().map(line).collect::<Vec<_>>().join("; ") {
             lines if lines.is_empty() => "No line that was seen held much then.".into(),
             lines => format!("Alive then: {lines}."),

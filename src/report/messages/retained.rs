@@ -13,13 +13,14 @@ const SCATTERED_ADVICE: &str = "It lies scattered between live blocks, so it can
     will reuse it. To avoid it, build temporary data in pieces or in a process of its own.";
 
 const ARROW: &str = "libarrow";
-const ARROW_THREADS_ADVICE: &str = "This release keeps it for the threads that have used it. Start the job with \
+const ARROW_SYSTEM_ADVICE: &str = "Start the job with \
     ARROW_DEFAULT_MEMORY_POOL=system, and call pyarrow.default_memory_pool().release_unused() after such a phase.";
 
 /// A copy of an allocator whose owner has a name and a remedy of its own.
 struct Owner {
     /// Part of the name of the file that has the copy.
     sign: &'static str,
+    package: &'static str,
     name: &'static str,
     release: &'static str,
     advice: &'static str,
@@ -28,6 +29,7 @@ struct Owner {
 const OWNERS: [Owner; 4] = [
     Owner {
         sign: ARROW,
+        package: "pyarrow",
         name: "Arrow's memory pool",
         release: "release_unused()",
         advice: "Call pyarrow.default_memory_pool().release_unused() after such a phase. Older releases also need \
@@ -35,18 +37,21 @@ const OWNERS: [Owner; 4] = [
     },
     Owner {
         sign: "polars",
+        package: "polars",
         name: "polars's allocator",
         release: "Purging it",
-        advice: "Nothing to do: polars gives it back by itself within seconds.",
+        advice: "Nothing to do: with its default settings, polars gives it back by itself.",
     },
     Owner {
         sign: "duckdb",
+        package: "duckdb",
         name: "DuckDB's allocator",
         release: "Purging it",
-        advice: "Run SET allocator_background_threads = true, and DuckDB gives it back within seconds.",
+        advice: "Run SET allocator_background_threads = true, and DuckDB gives it back by itself.",
     },
     Owner {
         sign: "redis-server",
+        package: "redis",
         name: "Redis's allocator",
         release: "MEMORY PURGE",
         advice: "Send the command MEMORY PURGE.",
@@ -55,6 +60,13 @@ const OWNERS: [Owner; 4] = [
 
 fn owner_of(figures: &AllocatorFigures) -> Option<&'static Owner> {
     OWNERS.iter().find(|owner| figures.library.contains(owner.sign))
+}
+
+/// The package or program that a private copy belongs to, or else the file that has it.
+pub fn allocator_owner(figures: &AllocatorFigures) -> Option<&str> {
+    let is_private = !figures.library.is_empty() && !figures.library.contains(&figures.name);
+    let other = if figures.is_pythons { Some("python") } else { is_private.then_some(&*figures.library) };
+    owner_of(figures).map(|owner| owner.package).or(other)
 }
 
 /// Such as `Arrow's memory pool (mimalloc)`.
@@ -104,7 +116,7 @@ pub fn describe(analysis: &Analysis, finding: &Finding, retained: &Retained) -> 
     let headline = format!("{opening}{keeper} keeps {size} that the program has freed.{trimming}");
     let advice = match &retained.keeper {
         _ if finding.cause == Cause::Fragmentation => SCATTERED_ADVICE,
-        Keeper::Other(it) if !retained.is_worth_trimming && it.library.contains(ARROW) => ARROW_THREADS_ADVICE,
+        Keeper::Other(it) if !retained.is_worth_trimming && it.library.contains(ARROW) => ARROW_SYSTEM_ADVICE,
         _ => advice,
     };
     Wording::new(message, advice).with_headline(headline)
