@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 /// The question itself may read files, so it is put no more often than this.
 const PERIOD: Duration = Duration::from_millis(10);
-const STEPS_PER_LOOK: u32 = 64;
+const STEPS_PER_LOOK: u32 = 128;
 
 /// Once it is set, it stays so.
 pub struct Cancellation<'a> {

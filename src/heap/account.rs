@@ -18,6 +18,7 @@ use crate::remote::pages::footprint::Footprint;
 use crate::remote::pages::footprint::SearchBudget;
 use crate::remote::procfs::maps;
 use std::io;
+use std::time::{Duration, Instant};
 
 /// What following the references costs memattach for each block.
 const BYTES_PER_BLOCK: u64 = 64;
@@ -41,7 +42,8 @@ pub fn take_account(
 ) -> io::Result<Account> {
     let cancellation = &Cancellation::new(is_cancelled);
     cancellation.check()?;
-    let began = std::time::Instant::now();
+    let began = Instant::now();
+    let run_time = room.and_then(|_| modules.subject.run_time_at_rest());
     let most_runs = (room.unwrap_or(0) / ROOM_FOR_RUNS / BYTES_PER_RUN).max(FEWEST_RUNS) as usize;
     let (footprint, newest_chunks) = &steady_footprint(modules, SearchBudget { most_runs, cancellation })?;
     let room = room.map(|room| room.saturating_sub(footprint.present.run_count() as u64 * BYTES_PER_RUN));
@@ -60,7 +62,7 @@ pub fn take_account(
     if let (Some(python), Some(room)) = (python, room) {
         let has_unread_part = builder.account.allocators.iter().any(AllocatorFigures::is_mostly_not_understood);
         let has_foreign_objects = unread_allocator.is_some() || has_unread_part;
-        builder.add_objects(python, &heaps, blocks, has_foreign_objects, room)?;
+        builder.add_objects(python, &heaps, blocks, has_foreign_objects, room, run_time)?;
     }
     builder.finish(unread_allocator.as_deref())
 }
@@ -196,6 +198,7 @@ impl<'a> AccountBuilder<'a> {
         blocks: BlockList,
         has_foreign_objects: bool,
         room: u64,
+        run_time: Option<Duration>,
     ) -> io::Result<()> {
         let needed = FIXED_BYTES + blocks.count * BYTES_PER_BLOCK;
         let blocks = blocks.finish(self.cancellation);
@@ -209,7 +212,7 @@ impl<'a> AccountBuilder<'a> {
         let foreign =
             Foreign { memory: self.memory.footprint.present.without(&understood), has_objects: has_foreign_objects };
         let paged = Paged::new(self.memory);
-        let graph = match Graph::read(&paged, python, heaps, blocks, foreign, room, self.cancellation) {
+        let mut graph = match Graph::read(&paged, python, heaps, blocks, foreign, room, self.cancellation) {
             Ok(graph) => graph,
             Err(error) if error.kind() == io::ErrorKind::OutOfMemory => {
                 caveats::add_lack_of_room(&mut self.account, needed, room);
@@ -217,6 +220,7 @@ impl<'a> AccountBuilder<'a> {
             }
             Err(error) => return Err(error),
         };
+        graph.run_time = run_time;
         for part in [Part::TensorData, Part::ArrayData, Part::PythonObjects] {
             let (in_malloc, in_foreign_memory) = graph.blocks_of(part);
             self.move_from_malloc(part, in_malloc);

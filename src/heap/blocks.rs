@@ -8,6 +8,11 @@ pub type BlockId = u32;
 
 /// Runs are at most this long, unless they are one block, and are indexed by stretches of this size.
 const CELL: u64 = 64 << 10;
+/// A cell of `malloc`'s heap may have thousands of runs, so it notes where each of so many parts begins.
+const CELL_PARTS: usize = 16;
+const CELL_PART: u64 = CELL / CELL_PARTS as u64;
+/// The run of every so many blocks is noted.
+const IDS_PER_GROUP: BlockId = 16;
 
 /// The heap of a block from an allocator that is not understood. Such a block is known only through a pointer to it.
 pub const FOREIGN: u8 = u8::MAX;
@@ -115,13 +120,18 @@ impl BlockList {
         sort(&mut runs, cancellation);
         runs.shrink_to_fit();
         let mut count = 0;
-        let mut cells = FxHashMap::<u64, Range<u32>>::default();
+        let mut cells = FxHashMap::<u64, Cell>::default();
+        let mut runs_of_groups = Vec::new();
         for (run, index) in cancellation.cut(&mut runs).zip(0..) {
             run.first = count;
             count += BlockId::from(run.count);
             for cell in run.start / CELL..=run.end().min(run.start + CELL) / CELL {
-                cells.entry(cell).or_insert(index..index).end = index + 1;
+                cells
+                    .entry(cell)
+                    .or_insert_with(|| Cell::starting_with(index))
+                    .add(run.start.saturating_sub(cell * CELL));
             }
+            runs_of_groups.resize(count.div_ceil(IDS_PER_GROUP) as usize, index);
         }
         let span = runs.first().map_or(0, |run| run.start)..runs.last().map_or(0, Run::end);
         let known = runs.len();
@@ -133,6 +143,7 @@ impl BlockList {
             count,
             most: self.most as BlockId,
             cells,
+            runs_of_groups,
             span,
             foreign: FxHashMap::default(),
         })
@@ -193,6 +204,33 @@ fn sort(runs: &mut [Run], cancellation: &Cancellation) {
     sort(upper, cancellation);
 }
 
+/// The runs that reach into one stretch of addresses.
+struct Cell {
+    first: u32,
+    /// For each part, how many of them start before its end.
+    counts: [u16; CELL_PARTS],
+}
+
+impl Cell {
+    fn starting_with(first: u32) -> Self {
+        Self { first, counts: [0; CELL_PARTS] }
+    }
+
+    fn add(&mut self, offset: u64) {
+        for count in &mut self.counts[(offset / CELL_PART) as usize..] {
+            *count = count.saturating_add(1);
+        }
+    }
+
+    /// The indices of the runs that an offset may be in.
+    #[inline]
+    fn candidates(&self, offset: u64) -> Range<usize> {
+        let part = (offset / CELL_PART) as usize;
+        let before = part.checked_sub(1).map_or(0, |previous| self.counts[previous].saturating_sub(1));
+        self.first as usize + usize::from(before)..self.first as usize + usize::from(self.counts[part])
+    }
+}
+
 pub struct Blocks {
     /// The first `known` are in address order. Foreign ones follow.
     pub runs: Vec<Run>,
@@ -201,7 +239,8 @@ pub struct Blocks {
     large: Vec<Run>,
     pub count: BlockId,
     most: BlockId,
-    cells: FxHashMap<u64, Range<u32>>,
+    cells: FxHashMap<u64, Cell>,
+    runs_of_groups: Vec<u32>,
     span: Range<u64>,
     /// By the pointer through which each was found.
     foreign: FxHashMap<u64, BlockId>,
@@ -213,7 +252,7 @@ impl Blocks {
     pub fn find(&self, address: u64) -> Option<(BlockId, u64)> {
         if self.span.contains(&address)
             && let Some(cell) = self.cells.get(&(address / CELL))
-            && let Some(found) = inside(&self.runs[cell.start as usize..cell.end as usize], address)
+            && let Some(found) = inside(&self.runs[cell.candidates(address % CELL)], address)
         {
             return Some(found);
         }
@@ -239,13 +278,18 @@ impl Blocks {
         &self.runs[self.known..]
     }
 
+    #[inline]
     pub fn run_of(&self, id: BlockId) -> &Run {
         // Each foreign block has a run of its own, and these come last.
         let from_end = (self.count - id) as usize;
         if from_end <= self.runs.len() - self.known {
             return &self.runs[self.runs.len() - from_end];
         }
-        &self.runs[self.runs.partition_point(|run| run.first <= id) - 1]
+        let mut index = self.runs_of_groups[(id / IDS_PER_GROUP) as usize] as usize;
+        while self.runs[index].ids().end <= id {
+            index += 1;
+        }
+        &self.runs[index]
     }
 
     pub fn usable(&self, id: BlockId) -> Range<u64> {
@@ -275,7 +319,8 @@ impl Blocks {
     pub fn own_bytes(&self) -> u64 {
         // A table that is being enlarged exists twice, and the new one is half empty.
         const TABLE_ENTRY: usize = 60;
-        (self.runs.len() * size_of::<Run>() + (self.cells.len() + self.foreign.len()) * TABLE_ENTRY) as u64
+        let tables = (3 * self.cells.len() + self.foreign.len()) * TABLE_ENTRY;
+        (size_of_val(&self.runs[..]) + size_of_val(&self.runs_of_groups[..]) + tables) as u64
     }
 
     pub fn is_full(&self) -> bool {
@@ -287,5 +332,45 @@ impl Blocks {
 fn inside(runs: &[Run], address: u64) -> Option<(BlockId, u64)> {
     let run = &runs[runs.partition_point(|run| run.start <= address).checked_sub(1)?];
     let offset = address - run.start;
-    (address < run.end()).then(|| (run.first + (offset / run.stride) as BlockId, offset % run.stride))
+    if offset < run.stride {
+        return Some((run.first, offset));
+    }
+    // A run of several blocks fits in 32 bits, in which division is much quicker.
+    let (offset, stride) = (u32::try_from(offset).ok()?, run.stride as u32);
+    let number = offset.checked_div(stride)?;
+    (number < run.count.into()).then(|| (run.first + number, (offset % stride).into()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn the_indices_find_what_a_search_of_all_blocks_would(
+            layout in prop::collection::vec((prop_oneof![0..3u64, 0..9000u64], prop_oneof![1..40u64, 1..20_000u64], 1..200u16), 1..150),
+            addresses in prop::collection::vec(any::<prop::sample::Index>(), 200),
+        ) {
+            let (mut list, mut all, mut end) = (BlockList::new(u64::MAX), Vec::new(), CELL);
+            for (gap, words, count) in layout {
+                let (start, stride) = (end + 8 * gap, 8 * words);
+                let count = count.min((CELL / stride).max(1) as u16);
+                list.of_heap(0).add(BlockFormat::Bare, start, stride, count);
+                all.extend((0..u64::from(count)).map(|number| start + number * stride..start + (number + 1) * stride));
+                end = start + stride * u64::from(count);
+            }
+            let blocks = list.finish(&Cancellation::never()).unwrap();
+            for (block, id) in all.iter().zip(0..) {
+                prop_assert_eq!(&blocks.usable(id), block);
+                prop_assert_eq!(blocks.find(block.start), Some((id, 0)));
+            }
+            for address in addresses.iter().map(|it| it.index(end as usize + 100) as u64) {
+                let expected = all.iter().zip(0..).find(|(block, _)| block.contains(&address));
+                prop_assert_eq!(blocks.containing(address), expected.map(|(block, id)| (id, address - block.start)));
+            }
+        }
+    }
 }

@@ -10,6 +10,7 @@ use object::elf::Sym64;
 use object::read::elf::Sym;
 use rustc_hash::FxHashMap;
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// Where several names share an address, the first gets the probe. So those that give memory back come first.
 const STANDARD: [(&str, ProbeKind); 12] = [
@@ -83,6 +84,15 @@ pub struct HeapAllocator {
 
 /// `None` if the module has no allocator.
 pub fn find(module: &Module, is_executable: bool) -> Option<HeapAllocator> {
+    if !is_executable && module.lacks_allocator.load(Relaxed) {
+        return None;
+    }
+    let found = search(module, is_executable);
+    module.lacks_allocator.store(found.is_none(), Relaxed);
+    found
+}
+
+fn search(module: &Module, is_executable: bool) -> Option<HeapAllocator> {
     let image = module.image()?;
     let exports_malloc = module.export("malloc").is_some();
     // An allocator must get memory from the kernel. That test spares most libraries the scan of all their symbols.
@@ -93,8 +103,10 @@ pub fn find(module: &Module, is_executable: bool) -> Option<HeapAllocator> {
     let tables = [image.elf.exported(), image.elf.symbol_table()];
     let all = || tables.iter().flat_map(|table| table.functions().map(move |entry| (table, entry)));
     let place = |entry: &Sym64<Le>| image.place(Symbol { address: entry.st_value(Le), size: entry.st_size(Le) });
-    // Nearly all of a large library is C++, and none of that is wanted.
-    let plain = all().filter(|(table, entry)| !table.name_starts_with(entry, "_ZN"));
+    // Nearly all of a large library is C++, and only its operators `new` and `delete` are wanted.
+    let plain = all().filter(|(table, entry)| {
+        !table.name_starts_with(entry, "_Z") || ["_Zn", "_Zd"].iter().any(|start| table.name_starts_with(entry, start))
+    });
     let symbols: FxHashMap<&[u8], Symbol> = plain.map(|(table, entry)| (table.name(entry), place(entry))).collect();
     let lookup = |name: &str| symbols.get(name.as_bytes()).copied();
     let has = |prefix: &str, name: &str| lookup(&format!("{prefix}{name}")).is_some();

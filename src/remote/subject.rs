@@ -9,6 +9,7 @@ use crate::arch::Platform;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub trait Subject: Send + Sync {
     /// As [`Memory::read_some`].
@@ -29,6 +30,11 @@ pub trait Subject: Send + Sync {
     /// The same, where finding the pages has a cost that can be limited.
     fn footprint_within(&self, _: SearchBudget) -> io::Result<Footprint> {
         self.footprint()
+    }
+
+    /// The processor time that it has used, unless a thread is running. While this stays the same, so does its memory.
+    fn run_time_at_rest(&self) -> Option<Duration> {
+        Some(Duration::ZERO)
     }
 
     /// As [`Footprint::refresh`].

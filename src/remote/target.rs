@@ -11,6 +11,7 @@ use std::fs::File;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 /// A live process together with the way to its files.
 pub struct Target {
@@ -51,6 +52,10 @@ impl Subject for Target {
 
     fn footprint_within(&self, budget: SearchBudget) -> io::Result<Footprint> {
         Footprint::within(&self.process, budget)
+    }
+
+    fn run_time_at_rest(&self) -> Option<Duration> {
+        self.process.run_time_at_rest()
     }
 
     fn refresh(&self, footprint: &mut Footprint, budget: SearchBudget) -> io::Result<bool> {

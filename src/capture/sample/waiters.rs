@@ -54,7 +54,7 @@ impl Waiter {
 /// Whether a thread with these Python frames has no line of the user's that its memory could be charged to.
 pub fn works_for_another(frames: &[Activation]) -> bool {
     let is_all_installed = || frames.iter().flat_map(|it| &it.frames).all(|it| is_installed(&it.function.file));
-    frames.is_empty() || (is_all_installed() && is_executors_worker(frames))
+    frames.is_empty() || (is_executors_worker(frames) && is_all_installed())
 }
 
 #[derive(Default)]

@@ -146,7 +146,9 @@ struct Jemalloc<'a, M> {
 
 impl<'a, M: Memory + Copy> Jemalloc<'a, M> {
     fn find(memory: M, resident: &'a Ranges, variables: Range<u64>, cancellation: &Cancellation) -> Option<Self> {
-        let start_of = |entry| Extent::read(&memory, entry).map(|extent| extent.address());
+        let start_of = |entry: u64| {
+            resident.contains(entry & DESCRIPTOR_MASK).then(|| Extent::read(&memory, entry))?.map(|it| it.address())
+        };
         let map = PageMap::find(memory, resident, variables, GEOMETRY, cancellation, start_of)?;
         let mut heap = Self { map, build: None, padding: 0 };
         let sample: Vec<_> = cancellation.cut(heap.extents()).take(EXTENTS_SAMPLED).collect();

@@ -210,6 +210,9 @@ impl Graph<'_> {
 
     #[inline]
     fn add_edge(&mut self, slot: u16, pointer: u64, accepts: impl Fn(BlockKind) -> bool) {
+        if !self.may_be_address(pointer) {
+            return;
+        }
         let mut target = self.resolve(pointer);
         if target.is_none() && self.discovers {
             // From 3.14 the lowest bit may be a tag.

@@ -1,6 +1,7 @@
 //! Pointers that are no ordinary edges: those into the middle of a native block, and those to blocks that are newer
 //! than the list. They only serve to find owners for what would otherwise seem lost.
 
+use super::word_filter::{ADDRESS_BITS, FURTHEST_NEW_MEMORY};
 use super::{BlockKind, Graph, LiveObjectReader};
 use crate::heap::allocators::Role;
 use crate::heap::blocks::{BlockFormat, BlockId, Run};
@@ -11,10 +12,6 @@ use crate::recording::Part;
 use crate::remote::Memory;
 use crate::remote::memory::{Paged, word};
 
-/// Some libraries keep a tag in the bits above these.
-const ADDRESS_BITS: u64 = (1 << 48) - 1;
-/// New memory lies next to what was mapped before.
-const FURTHEST_NEW_MEMORY: u64 = 1 << 30;
 const MOST_TO_NEW_BLOCKS: usize = 1 << 17;
 const DEEPEST_INTO_NEW_BLOCK: u64 = 2048;
 const MOST_COVERED_RUNS: usize = 16;
@@ -45,7 +42,7 @@ pub struct NewBlock {
 impl Graph<'_> {
     /// For a word of the block `from` that `resolve` does not accept.
     pub(super) fn note_loose_pointer(&mut self, from: BlockId, slot: u16, pointer: u64) {
-        if std::mem::replace(&mut self.loose.last, (from, pointer)) == (from, pointer) || self.statics.contains(pointer)
+        if std::mem::replace(&mut self.loose.last, (from, pointer)) == (from, pointer) || self.is_outside_heaps(pointer)
         {
             return;
         }
@@ -60,6 +57,12 @@ impl Graph<'_> {
         {
             self.loose.to_new_blocks.push(PointerToNewBlock { from, slot, address: pointer });
         }
+    }
+
+    /// Whether a pointer that `resolve` does not accept is of no further interest.
+    #[inline]
+    pub fn is_outside_heaps(&self, pointer: u64) -> bool {
+        self.words.is_outside_heaps(pointer, &self.footprint().mappings, &self.statics)
     }
 
     /// The native block that a pointer leads anywhere into.
@@ -104,9 +107,13 @@ impl Graph<'_> {
 
     /// Whether its allocator shows that the block is no longer the one that was listed.
     pub fn is_replaced(&self, id: BlockId) -> bool {
+        self.is_replaced_in(self.reader(), id)
+    }
+
+    pub fn is_replaced_in(&self, memory: &impl Memory, id: BlockId) -> bool {
         let run = self.blocks.run_of(id);
         let alone = Run { start: run.usable(id).start, first: id, count: 1, ..*run };
-        self.heaps.heap_of(run).is_some_and(|heap| heap.has_freed(&alone, &|at| self.reader().peek(at, 0)))
+        self.heaps.heap_of(run).is_some_and(|heap| heap.has_freed(&alone, &|at| memory.peek(at, 0)))
     }
 
     /// The object at this address as it is now, or else, if `wants_native`, the native block.

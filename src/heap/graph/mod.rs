@@ -12,6 +12,7 @@ mod live;
 mod loose;
 mod moved;
 mod padding;
+mod word_filter;
 
 pub use kinds::{BlockKind, U24};
 pub use live::{Buffer, Expected, Link, LiveObject, LiveObjectReader};
@@ -36,6 +37,8 @@ use rustc_hash::FxHashMap;
 use std::io;
 use std::ops::Range;
 use std::rc::Rc;
+use std::time::Duration;
+use word_filter::WordFilter;
 
 const NO_SLOT: u16 = u16::MAX;
 /// What the graph and the search for holders take: at least, and for each block and edge beside the list of blocks.
@@ -54,6 +57,8 @@ pub struct Foreign {
 pub struct Graph<'a> {
     /// Once it is set, every pass over the blocks ends early, and the result is to be dropped.
     pub cancellation: &'a Cancellation<'a>,
+    /// As the subject gave it before anything was read.
+    pub run_time: Option<Duration>,
     room: u64,
     most_edges: usize,
     /// For scattered reads. It keeps the pages that they touch.
@@ -76,6 +81,7 @@ pub struct Graph<'a> {
     slots: Vec<u16>,
     pub loose: LoosePointers,
     statics: Ranges,
+    words: WordFilter,
     /// Memory that no understood allocator hands out.
     foreign: Ranges,
     /// Objects may be there too, and are then found through pointers to them.
@@ -102,6 +108,7 @@ impl<'a> Graph<'a> {
         }
         let mut graph = Self {
             statics: super::regions::static_data(memory.memory.modules),
+            words: WordFilter::new(&memory.memory.footprint.mappings),
             memory,
             heaps,
             runtime,
@@ -120,6 +127,7 @@ impl<'a> Graph<'a> {
             padding: Padding::default(),
             cancellation,
             room,
+            run_time: None,
             most_edges: 0,
             known_types: FxHashMap::default(),
             known_classes: FxHashMap::default(),
@@ -212,6 +220,17 @@ impl<'a> Graph<'a> {
 
     pub fn is_static(&self, address: u64) -> bool {
         self.statics.contains(address)
+    }
+
+    /// A quick test, which every pointer passes.
+    #[inline]
+    pub fn may_be_address(&self, word: u64) -> bool {
+        self.words.may_be_address(word)
+    }
+
+    /// Whether the process has not run since its pages were counted, so that nothing needs a second look.
+    pub fn is_unchanged(&self) -> bool {
+        self.run_time.is_some() && self.run_time == self.reader().modules.subject.run_time_at_rest()
     }
 
     pub fn shape_of(&self, id: BlockId) -> Option<Shape> {

@@ -15,6 +15,9 @@ const LARGEST_TABLE: u64 = 1 << 30;
 impl Graph<'_> {
     /// Visits each such container with each object that it has now.
     pub fn each_moved_entry(&self, mut visit: impl FnMut(BlockId, BlockId)) {
+        if self.is_unchanged() {
+            return;
+        }
         let layout = self.layout();
         let mut containers = Window::new(self.reader(), self.cancellation);
         // The new blocks may lie in memory that is newer than what we know to be resident.

@@ -17,7 +17,22 @@ const MOST_CONTENTS: usize = 6;
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Content {
     Type(U24),
-    Other(&'static str),
+    ArrayData,
+    TensorData,
+    AutogradNodes,
+    Native,
+}
+
+impl Content {
+    fn name<'g>(self, graph: &'g Graph) -> &'g str {
+        match self {
+            Self::Type(index) => &graph.types[index.get()].name,
+            Self::ArrayData => "[array data]",
+            Self::TensorData => "[tensor data]",
+            Self::AutogradNodes => "[autograd nodes]",
+            Self::Native => "[native blocks]",
+        }
+    }
 }
 
 fn content_of(tree: &HolderTree, id: BlockId) -> Content {
@@ -33,10 +48,10 @@ fn content_of(tree: &HolderTree, id: BlockId) -> Content {
     }
     match kind {
         BlockKind::Object(index) => Content::Type(index),
-        BlockKind::ArrayData => Content::Other("[array data]"),
-        BlockKind::TensorData => Content::Other("[tensor data]"),
-        BlockKind::Torch(Class::Node) => Content::Other("[autograd nodes]"),
-        _ => Content::Other("[native blocks]"),
+        BlockKind::ArrayData => Content::ArrayData,
+        BlockKind::TensorData => Content::TensorData,
+        BlockKind::Torch(Class::Node) => Content::AutogradNodes,
+        _ => Content::Native,
     }
 }
 
@@ -44,7 +59,10 @@ fn content_of(tree: &HolderTree, id: BlockId) -> Content {
 pub fn add_up(tree: &HolderTree, outline: &Outline, totals: &mut Totals) -> Objects {
     let graph = tree.graph;
     let mut objects = Objects { tracked: graph.tracked, blocks: count_pythons_blocks(graph), ..Objects::default() };
-    let mut contents = FxHashMap::<(usize, Content), Tally>::default();
+    let mut places = FxHashMap::<(usize, Content), usize>::default();
+    let mut tallies = Vec::<Tally>::new();
+    // Neighbours are mostly alike, which spares looking them up.
+    let (mut last_key, mut place) = (None, 0);
     graph.each_block(|id, resident, size| {
         if tree.parent(id).is_none() {
             return;
@@ -53,8 +71,12 @@ pub fn add_up(tree: &HolderTree, outline: &Outline, totals: &mut Totals) -> Obje
         totals.charge(id, resident);
         let holder = totals.holder_of(id);
         holder.reserved += size - resident;
-        *contents.entry((outline.holder_of(id), content_of(tree, id))).or_default() +=
-            Tally { count: u64::from(!kind.is_storage()), bytes: resident };
+        let key = (outline.holder_of(id), content_of(tree, id));
+        if last_key.replace(key) != Some(key) {
+            place = *places.entry(key).or_insert(tallies.len());
+            tallies.resize(places.len(), Tally::default());
+        }
+        tallies[place] += Tally { count: u64::from(!kind.is_storage()), bytes: resident };
         if kind.part().is_some() && holder.origin != Origin::Garbage {
             objects.live_bytes += resident;
             if holder.origin != Origin::Unknown {
@@ -65,15 +87,11 @@ pub fn add_up(tree: &HolderTree, outline: &Outline, totals: &mut Totals) -> Obje
 
     let mut by_holder = vec![FxHashMap::<&str, Tally>::default(); totals.holders.len()];
     let mut by_type = FxHashMap::<&str, Tally>::default();
-    for ((holder, content), tally) in contents {
-        let name = match content {
-            Content::Type(index) => {
-                let name = graph.types[index.get()].name.as_str();
-                *by_type.entry(name).or_default() += tally;
-                name
-            }
-            Content::Other(name) => name,
-        };
+    for ((holder, content), place) in places {
+        let (name, tally) = (content.name(graph), tallies[place]);
+        if matches!(content, Content::Type(_)) {
+            *by_type.entry(name).or_default() += tally;
+        }
         *by_holder[holder].entry(name).or_default() += tally;
     }
     for (holder, contents) in totals.holders.iter_mut().zip(by_holder) {

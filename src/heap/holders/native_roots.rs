@@ -9,7 +9,7 @@ use crate::remote::memory::Window;
 use crate::remote::memory::ranges::Ranges;
 use std::ops::Range;
 
-const POINTERS: Range<u64> = 0x10000..1 << 57;
+const ADDRESS_LIMIT: u64 = 1 << 57;
 /// A larger block is data.
 const LARGEST_STRUCTURE: u64 = 64 << 10;
 /// A pool has its memory behind one table.
@@ -28,15 +28,17 @@ fn pointers_in(graph: &Graph, ranges: impl Iterator<Item = Range<u64>>) -> Nativ
     let mut found = NativePointers::default();
     for range in ranges {
         window.scan(range, &graph.footprint().anonymous, |_, word| {
-            if !POINTERS.contains(&word) {
+            if word >= ADDRESS_LIMIT || !graph.may_be_address(word) {
                 return;
             }
             if let Some(id) = graph.resolve(word) {
                 found.exact.push(id);
-            } else if let Some(id) = graph.resolve_interior(word) {
-                found.interior.push(id);
-            } else if !graph.is_static(word) && graph.may_be_new_block(word) {
-                found.to_new_blocks.push(word);
+            } else if !graph.is_outside_heaps(word) {
+                match graph.resolve_interior(word) {
+                    Some(id) => found.interior.push(id),
+                    None if graph.may_be_new_block(word) => found.to_new_blocks.push(word),
+                    None => {}
+                }
             }
         });
     }

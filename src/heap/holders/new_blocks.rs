@@ -4,6 +4,7 @@
 use super::tree::{EdgeRank, HolderTree, StandIn};
 use crate::heap::blocks::BlockId;
 use crate::heap::graph::{BlockKind, Graph, PointerToNewBlock};
+use crate::remote::memory::Paged;
 use rustc_hash::FxHashSet;
 
 /// The budget for one account, in blocks read. So many pointers count as one more.
@@ -19,12 +20,23 @@ pub struct NewBlocks {
 
 /// The native blocks that point to where `malloc` has put another block since. Each is to be read again.
 fn outdated_blocks(graph: &Graph) -> Vec<PointerToNewBlock> {
+    if graph.is_unchanged() {
+        return Vec::new();
+    }
     let native = graph.ids().filter(|&id| graph.kind(id) == BlockKind::Raw);
     let edges = native.flat_map(|from| graph.edges(from).iter().map(move |&to| (from, to)));
     let to_objects = edges.filter(|&(_, to)| graph.type_of(to).is_some());
     let doubtful = to_objects.chain(graph.loose.interior.iter().copied()).filter(|&(_, to)| graph.is_from_malloc(to));
-    let outdated = doubtful.take(MOST_READS).filter(|&(from, to)| graph.is_from_malloc(from) && graph.is_replaced(to));
-    outdated.map(|(from, _)| PointerToNewBlock { from, slot: u16::MAX, address: graph.address(from) }).collect()
+    let mut outdated: Vec<_> = doubtful.take(MOST_READS).filter(|&(from, _)| graph.is_from_malloc(from)).collect();
+    // In the order of the targets, each page is read once.
+    outdated.sort_unstable_by_key(|&(_, to)| to);
+    let memory = Paged::keeping(4, *graph.reader());
+    outdated.retain(|&(_, to)| graph.is_replaced_in(&memory, to));
+    outdated.sort_unstable();
+    outdated
+        .into_iter()
+        .map(|(from, _)| PointerToNewBlock { from, slot: u16::MAX, address: graph.address(from) })
+        .collect()
 }
 
 impl NewBlocks {

@@ -64,9 +64,11 @@ pub fn run(tree: &HolderTree, kinds: &[&[BlockId]]) -> Option<Outcome> {
     let mut is_unsettled = vec![true; kinds.len()];
     for _ in 0..MOST_PASSES {
         search.pass()?;
+        let may_have_moved = !graph.is_unchanged();
         for (kind, ids) in kinds.iter().enumerate() {
             let left = ids.iter().filter(|id| !search.referenced.contains(id)).count();
-            is_unsettled[kind] = unreferenced[kind] - left > unreferenced[kind] / MOST_FOUND_WHEN_SETTLED;
+            is_unsettled[kind] =
+                may_have_moved && unreferenced[kind] - left > unreferenced[kind] / MOST_FOUND_WHEN_SETTLED;
             unreferenced[kind] = left;
         }
         if !(0..kinds.len())
@@ -105,25 +107,36 @@ impl Search<'_, '_> {
             return None;
         }
         let memory = NonFaultingReader { modules, footprint };
-        let words_between_looks = searched.total() / 8 / LOOKS + 1;
-        let mut until_look = words_between_looks;
-        Window::new(&memory, graph.cancellation).scan(0..u64::MAX, &searched, |slot, word| {
-            until_look -= 1;
-            if until_look == 0 {
-                until_look = words_between_looks;
-                for sample in &mut self.samples {
-                    sample.has_changed |= memory.read_up_to(sample.address, sample.head.len()) != sample.head;
+        let mut window = Window::new(&memory, graph.cancellation);
+        let bytes_between_looks = (searched.total() / LOOKS).next_multiple_of(8).max(8);
+        let mut since_look = 0;
+        for run in searched.iter() {
+            for start in run.clone().step_by(bytes_between_looks as usize) {
+                let part = start..run.end.min(start + bytes_between_looks);
+                since_look += part.end - part.start;
+                window.scan(part, &searched, |slot, word| self.examine(slot, word));
+                if since_look >= bytes_between_looks {
+                    since_look -= bytes_between_looks;
+                    for sample in &mut self.samples {
+                        sample.has_changed |= memory.read_up_to(sample.address, sample.head.len()) != sample.head;
+                    }
                 }
             }
-            if self.filter.may_have(word) {
-                self.note(slot, graph.resolve(word).or_else(|| graph.resolve_interior(word)));
-            } else if self.filter.may_have(as_python_int(word)) {
-                self.note(slot, graph.resolve_interior(as_python_int(word)));
-            }
-        });
+        }
         graph.cancellation.check().ok()
     }
 
+    #[inline]
+    fn examine(&mut self, slot: u64, word: u64) {
+        let graph = self.tree.graph;
+        if self.filter.may_have(word) {
+            self.note(slot, graph.resolve(word).or_else(|| graph.resolve_interior(word)));
+        } else if self.filter.may_have(as_python_int(word)) {
+            self.note(slot, graph.resolve_interior(as_python_int(word)));
+        }
+    }
+
+    #[cold]
     fn note(&mut self, slot: u64, target: Option<BlockId>) {
         let Some(id) = target.filter(|&id| self.is_sought[id as usize]) else { return };
         let source = self.tree.graph.blocks.containing(slot).map(|(source, _)| source);
@@ -165,20 +178,21 @@ fn choose_samples(graph: &Graph, kinds: &[&[BlockId]]) -> Vec<Sample> {
 
 /// Rules out most words at once.
 struct Filter {
-    flags: Vec<bool>,
+    /// As bits, which fit in the processor's cache.
+    flags: Vec<u64>,
     lowest: u64,
     span: u64,
 }
 
 impl Filter {
     fn of(graph: &Graph, kinds: &[&[BlockId]]) -> Self {
-        let mut flags = vec![false; FILTER_LENGTH];
+        let mut flags = vec![0; FILTER_LENGTH / 64];
         let (mut lowest, mut highest) = (u64::MAX, 0);
         for &id in kinds.iter().copied().flatten() {
             let address = graph.address(id);
             let end = if graph.kind(id) == BlockKind::Raw { graph.blocks.usable(id).end } else { address + 2 };
             for step in (address / FILTER_STEP..end.div_ceil(FILTER_STEP)).take(FILTER_LENGTH) {
-                flags[step as usize % FILTER_LENGTH] = true;
+                flags[step as usize % FILTER_LENGTH / 64] |= 1 << (step % 64);
             }
             lowest = lowest.min(address);
             highest = highest.max(end);
@@ -189,7 +203,8 @@ impl Filter {
     /// Tags in the highest bits are ignored.
     #[inline]
     fn may_have(&self, pointer: u64) -> bool {
-        (pointer << 16 >> 16).wrapping_sub(self.lowest) < self.span
-            && self.flags[(pointer / FILTER_STEP) as usize % FILTER_LENGTH]
+        let step = pointer / FILTER_STEP;
+        self.flags[step as usize % FILTER_LENGTH / 64] >> (step % 64) & 1 != 0
+            && (pointer << 16 >> 16).wrapping_sub(self.lowest) < self.span
     }
 }

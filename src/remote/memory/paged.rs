@@ -39,7 +39,10 @@ impl<M: Memory> Memory for Paged<M> {
         let index = (at / CACHED_PAGE) as usize % pages.len();
         let page = &mut pages[index];
         if page.start != at - at % CACHED_PAGE {
-            *page = Snapshot::take(&self.memory, at - at % CACHED_PAGE, CACHED_PAGE as usize);
+            page.start = at - at % CACHED_PAGE;
+            page.bytes.resize(CACHED_PAGE as usize, 0);
+            let read = self.memory.read_some(page.start, &mut page.bytes);
+            page.bytes.truncate(read);
         }
         page.read_some(at, into)
     }

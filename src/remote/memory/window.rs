@@ -7,6 +7,8 @@ use crate::cancellation::Cancellation;
 use std::ops::Range;
 
 const WINDOW: u64 = 64 << 10;
+/// Tables and reserves are mostly empty, and are passed over in steps of this size.
+const ZEROS: [u8; 512] = [0; 512];
 
 pub struct Window<'a, M> {
     memory: &'a M,
@@ -37,7 +39,7 @@ impl<'a, M: Memory> Window<'a, M> {
         self.copy.bytes.clear();
     }
 
-    /// Visits the address and value of each word of `range` that is `present`.
+    /// Visits the address and value of each word of `range` that is `present` and not 0.
     pub fn scan(&mut self, range: Range<u64>, present: &Ranges, mut visit: impl FnMut(u64, u64)) {
         for run in present.within(range.start.next_multiple_of(8)..range.end) {
             for start in run.clone().step_by(WINDOW as usize) {
@@ -45,8 +47,13 @@ impl<'a, M: Memory> Window<'a, M> {
                     return;
                 }
                 let bytes = self.get(start..run.end.min(start + WINDOW), run.end);
-                for (index, word) in super::words(bytes).enumerate() {
-                    visit(start + 8 * index as u64, word);
+                for (piece, piece_start) in bytes.chunks(ZEROS.len()).zip((start..).step_by(ZEROS.len())) {
+                    if piece == ZEROS {
+                        continue;
+                    }
+                    for (index, word) in super::words(piece).enumerate().filter(|&(_, word)| word != 0) {
+                        visit(piece_start + 8 * index as u64, word);
+                    }
                 }
             }
         }

@@ -14,6 +14,7 @@ use object::LittleEndian as Le;
 use rustc_hash::FxHashMap;
 use std::ops::Range;
 use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 
 /// One load of one ELF file. The file is opened on first use.
@@ -27,6 +28,8 @@ pub struct Module {
     first_code: Mapping,
     /// Where the start of the file is mapped.
     pub base: u64,
+    /// Set once a search of its symbols has found none, since that search is slow.
+    pub lacks_allocator: AtomicBool,
     subject: Arc<dyn Subject>,
     image: OnceLock<Option<Image>>,
 }
@@ -191,6 +194,7 @@ impl Modules {
                     code: first_code.range.start..end,
                     first_code: first_code.clone(),
                     base,
+                    lacks_allocator: AtomicBool::new(false),
                     subject: self.subject.clone(),
                     image: OnceLock::new(),
                 })

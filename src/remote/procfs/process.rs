@@ -118,6 +118,13 @@ impl Process {
         self.thread_stat(self.live_thread()).is_some_and(|stat| stat.state == 'T')
     }
 
+    /// `None` if a thread is running, since the kernel adds up that one's time only now and then.
+    pub fn run_time_at_rest(&self) -> Option<Duration> {
+        let clock = nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(self.pid)).ok()?;
+        let is_at_rest = |tid: i32| self.thread_stat(tid).is_some_and(|stat| stat.state != 'R');
+        self.threads().into_iter().all(is_at_rest).then(|| clock.now().ok().map(Duration::from))?
+    }
+
     pub fn thread_status(&self, tid: i32) -> io::Result<Status> {
         Status::read(format!("/proc/{}/task/{tid}", self.pid))
     }

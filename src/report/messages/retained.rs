@@ -89,7 +89,7 @@ fn advice_for(figures: &AllocatorFigures) -> &'static str {
     }
 }
 
-pub fn describe(analysis: &Analysis, finding: &Finding, retained: &Retained) -> Wording {
+pub(super) fn describe(analysis: &Analysis, finding: &Finding, retained: &Retained) -> Wording {
     let was_recorded = analysis.recording.was_recorded();
     let size = finding.amount;
     let (keeper, release, advice) = match &retained.keeper {
@@ -122,7 +122,7 @@ pub fn describe(analysis: &Analysis, finding: &Finding, retained: &Retained) -> 
     Wording::new(message, advice).with_headline(headline)
 }
 
-pub fn pool(finding: &Finding) -> Wording {
+pub(super) fn pool(finding: &Finding) -> Wording {
     let size = finding.amount;
     let message = format!(
         "ONNX Runtime's arena has {size}. It is a pool, of which it is unknown how much is in use: it grows to fit the \
