@@ -7,72 +7,21 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from pathlib import Path
 
 import looks
+import overhead
+import scaling
 from harness import (
     WORKLOADS,
     Program,
-    Twins,
     describe_machine,
-    heaptrack,
     memattach,
-    memray,
     private_bytes,
-    processor_seconds,
     workload_command,
 )
 
-NAMES = ["training", "arrays", "objects", "malloc_loop", "workers"]
 MIB = 1 << 20
-Peer = Callable[[Program, Path], AbstractContextManager[None]]
-
-
-def with_error(ratios: list[float]) -> str:
-    error = 2 * statistics.stdev(ratios) / len(ratios) ** 0.5 if len(ratios) > 1 else float("nan")
-    return f"{statistics.mean(ratios):.3f}× ±{error:.3f}"
-
-
-def peer_slowdown(peer: Peer, name: str, window: float, scratch: Path) -> str:
-    with Twins(name, scratch) as twins:
-        before = twins.ratio(window)
-        with peer(twins.subject, scratch):
-            return f"{twins.ratio(window) / before:.2f}×"
-
-
-def overhead(options: argparse.Namespace, scratch: Path) -> None:
-    headings = ["Workload", "memattach", "After detach", "Its processor time", "Fewest samples", "Longest pause"]
-    headings += ["memray", "heaptrack"]
-    print("|", " | ".join(headings), "|\n" + "|---" * len(headings) + "|")
-    for name in options.workloads:
-        during, after, busy, samplings = [], [], [], []
-        for _ in range(options.rounds):
-            # New twins each round, so that "before" is one that was never attached to.
-            with Twins(name, scratch) as twins:
-                before = twins.ratio(options.window / 2)
-                with memattach(
-                    twins.subject.pid, scratch / "capture", "--no-account", watches=options.watch
-                ) as capture:
-                    recorded = twins.ratio(options.window / 2) / 2
-                    began, used = time.perf_counter(), processor_seconds(capture.process.pid)
-                    recorded += twins.ratio(options.window / 2) / 2
-                    busy.append((processor_seconds(capture.process.pid) - used) / (time.perf_counter() - began))
-                detached = twins.ratio(options.window / 2)
-            during.append(2 * recorded / (before + detached))
-            after.append(detached / before)
-            samplings.append(capture.summary()["sampling"])
-        fewest = min(sampling["samples"] for sampling in samplings)
-        assert fewest >= 20, f"a run of {name} hardly sampled"
-        longest = max(sampling["longest_pause_seconds"] for sampling in samplings)
-        peers = [
-            peer_slowdown(peer, name, options.window / 2, scratch) if applies and not options.no_peers else "–"
-            for peer, applies in [(memray, name in NAMES[:3]), (heaptrack, name != "workers")]
-        ]
-        cells = [name, with_error(during), with_error(after), f"{statistics.mean(busy):.1%}", str(fewest)]
-        cells += [f"{longest * 1000:.1f} ms", *peers]
-        print("|", " | ".join(cells), "|", flush=True)
 
 
 def main_job(options: argparse.Namespace, scratch: Path) -> None:
@@ -121,13 +70,32 @@ def accuracy(options: argparse.Namespace, scratch: Path) -> None:
         print(f"| {block} B | {miss:.1%} | ±{widest:.1%} | {covered} of {options.runs} |", flush=True)
 
 
+def needle(options: argparse.Namespace, scratch: Path) -> None:
+    truth, found = 10 * MIB, []
+    for _ in range(options.runs):
+        with Program([sys.executable, WORKLOADS / "needle.py"]) as program:
+            with memattach(program.pid, scratch / "capture") as capture:
+                made = int(program.ask())
+        summary = capture.summary()
+        site = summary["processes"][0]["live"]["sites"][0]
+        found.append((site["bytes"], site["error"], made, summary["sampling"]["overhead"]))
+    sizes, errors, churn, waits = zip(*found, strict=True)
+    covered = sum(abs(size - truth) <= error for size, error in zip(sizes, errors, strict=True))
+    print("| Churn on the line | Median printed range | Within 20% | Range covers the truth | Time in samples |")
+    print("|---" * 5 + "|")
+    cells = [f"{statistics.mean(churn) / 10 / MIB:.0f} MiB/s", f"±{statistics.median(errors) / truth:.0%}"]
+    cells += [str(sum(abs(size / truth - 1) <= 0.2 for size in sizes)), f"{covered} of {options.runs}"]
+    print("|", " | ".join([*cells, f"{statistics.mean(waits):.1%}"]), "|")
+
+
 def main() -> None:
-    parts = {"overhead": overhead, "main-job": main_job, "accuracy": accuracy} | looks.PARTS
+    parts = overhead.PARTS | {"main-job": main_job, "accuracy": accuracy, "needle": needle}
+    parts |= looks.PARTS | scaling.PARTS
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=list(parts), default=list(parts))
-    parser.add_argument("--workloads", nargs="+", choices=NAMES, default=NAMES)
+    parser.add_argument("--workloads", nargs="+", choices=overhead.NAMES, default=overhead.NAMES)
     parser.add_argument("--rounds", type=int, default=4, help="of each workload")
-    parser.add_argument("--window", type=float, default=16, help="seconds of recording in each round")
+    parser.add_argument("--window", type=float, default=8, help="seconds of recording in each round")
     parser.add_argument("--watch", action="store_true", help="measure the overhead of `memattach watch`")
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--durations", nargs="+", type=int, default=[60], help="of the main job, in seconds")

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import json
 import os
+import select
 import signal
+import socket
+import statistics
 import subprocess
 import sys
 import time
@@ -15,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
-MEMATTACH = ROOT / "target/release/memattach"
+MEMATTACH = Path(os.environ.get("MEMATTACH", ROOT / "target/release/memattach"))
 WORKLOADS = ROOT / "fixtures/workloads"
 
 
@@ -38,6 +41,10 @@ class Program:
         float(self.ask())
         return time.perf_counter() - began
 
+    def end(self) -> None:
+        """By closing its input, so that it ends its children too."""
+        self.process.communicate()
+
     def __enter__(self) -> Program:
         return self
 
@@ -46,11 +53,40 @@ class Program:
         self.process.wait()
 
 
+class Service(Program):
+    """A web service, whose batch is a number of requests from eight clients at once."""
+
+    CLIENTS, REQUESTS = 8, 200
+
+    def __init__(self) -> None:
+        super().__init__([sys.executable, WORKLOADS / "service.py"])
+        address = ("127.0.0.1", int(super().ask()))
+        self.clients = [socket.create_connection(address) for _ in range(self.CLIENTS)]
+        self.latencies: list[float] = []
+
+    def ask(self) -> str:
+        began, unsent = time.perf_counter(), list(range(0, 9000, 9000 // self.REQUESTS))
+        sent: dict[socket.socket, float] = {}
+        while unsent or sent:
+            for client in self.clients:
+                if unsent and client not in sent:
+                    sent[client] = time.perf_counter()
+                    client.sendall(b"GET /%d HTTP/1.1\r\n\r\n" % unsent.pop())
+            for client in select.select(list(sent), [], [])[0]:
+                if client.recv(1 << 16).endswith(b"]"):
+                    self.latencies.append(time.perf_counter() - sent.pop(client))
+        return str(time.perf_counter() - began)
+
+
+def start_workload(name: str, scratch: Path) -> Program:
+    return Service() if name == "service" else Program(workload_command(name, scratch))
+
+
 class Twins:
     """Two copies of a workload that take turns. Whatever else slows the machine slows both alike."""
 
     def __init__(self, name: str, scratch: Path) -> None:
-        self.subject, self.control = (Program(workload_command(name, scratch)) for _ in range(2))
+        self.subject, self.control = (start_workload(name, scratch) for _ in range(2))
         if name not in ("training", "workers"):  # These use every core.
             for twin in (self.subject, self.control):
                 os.sched_setaffinity(int(twin.pid), {max(os.sched_getaffinity(0))})
@@ -64,6 +100,16 @@ class Twins:
             control += self.control.time_batch() + self.control.time_batch()
             subject += self.subject.time_batch()
         return subject / control
+
+    def latency_ratio(self) -> float | None:
+        """The same for a service's 99th percentile, since the last call."""
+        percentiles = []
+        for twin in (self.subject, self.control):
+            if not isinstance(twin, Service):
+                return None
+            percentiles.append(statistics.quantiles(twin.latencies, n=100)[-1])
+            twin.latencies.clear()
+        return percentiles[0] / percentiles[1]
 
     def __enter__(self) -> Twins:
         return self
@@ -81,8 +127,13 @@ def workload_command(name: str, scratch: Path) -> list[str | Path]:
 
 
 def processor_seconds(pid: int) -> float:
-    user, system = Path(f"/proc/{pid}/stat").read_text().rsplit(")")[-1].split()[11:13]
-    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+    """By the clock that `clock_getcpuclockid` gives."""
+    return time.clock_gettime(~pid << 3 | 2)
+
+
+def with_error(ratios: Sequence[float]) -> str:
+    error = 2 * statistics.stdev(ratios) / len(ratios) ** 0.5 if len(ratios) > 1 else float("nan")
+    return f"{statistics.mean(ratios):.3f}× ±{error:.3f}"
 
 
 @dataclass

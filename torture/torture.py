@@ -25,6 +25,10 @@ TRANSFERS = ["write", "writev", "terminal", "send", "sendmsg", "sendfile", "recv
 BLOCKED_TRANSFERS = list(itertools.product(TRANSFERS, ["slow", "bursts"]))
 RUNNING_TRANSFERS = list(itertools.product([*TRANSFERS, "zero", "getrandom"], ["fast"]))
 SIGNAL_STATE = ("SigIgn", "SigCgt", "TracerPid")
+# From src/probe/layout.rs: the queue's words in the channel's header, its part at the end, and that without the slots.
+QUEUE_SETTINGS = range(1064, 1120)
+QUEUE_TABLES = 148 << 10
+QUEUE_SIZE = QUEUE_TABLES + (2 << 20)
 
 
 class Victim:
@@ -274,6 +278,48 @@ class Torture:
         pause, held = sampling["longest_pause_seconds"], sampling["overhead"]
         return f"attached in {attached:.2f} s; longest pause {pause:.3f} s; all threads' waits add up to {held:.0%}"
 
+    def scribble_on_queue(self, victim: Victim) -> int:
+        """Changes words that the probes take for addresses, lengths and offsets. Returns how many."""
+        channels = [line for line in victim.maps() if " rw-s " in line and "memfd:memattach" in line]
+        start, end = (int(address, 16) for address in channels[0].split()[0].split("-"))
+        with open(victim.folder / "mem", "r+b", buffering=0) as memory:
+            places = []
+            for part in (
+                range(start + QUEUE_SETTINGS.start, start + QUEUE_SETTINGS.stop),
+                range(end - QUEUE_SIZE, end),
+            ):
+                words = memoryview(os.pread(memory.fileno(), min(len(part), QUEUE_TABLES), part.start)).cast("Q")
+                used = [(part.start + 8 * index, word) for index, word in enumerate(words) if word]
+                addresses = [(at, word) for at, word in used if word >> 40 and not word >> 47]
+                places += self.random.sample(used, min(2, len(used))) + self.random.sample(
+                    addresses, len(addresses) // 3
+                )
+            for at, word in places:
+                near = word + self.random.randrange(-4096, 4096)
+                changed = self.random.choice([near, near & ~7, self.random.getrandbits(64), 8]) % 2**64
+                os.pwrite(memory.fileno(), changed.to_bytes(8, "little"), at)
+        return len(places)
+
+    def queued_samples(self) -> str:
+        samples = scribbles = 0
+        count = self.options.kills // 5
+        with Victim([sys.executable, HERE / "interpreter.py"]) as victim:
+            for number in range(count):
+                recorder = self.start(victim, 60, "--no-account")
+                assert recorder.stderr and recorder.stderr.readline().startswith("Recording")
+                for _ in range(4):
+                    victim.check()
+                    scribbles += self.scribble_on_queue(victim) if number % 3 == 1 else 0
+                if number % 3 == 2:
+                    recorder.kill()
+                    recorder.communicate()
+                else:
+                    recorder.send_signal(signal.SIGINT)
+                    samples += self.finish(recorder)["sampling"]["samples"]
+                victim.check()
+        assert samples > count and scribbles > 0
+        return f"{count} attaches with {samples} samples; a third were killed, and {scribbles} words were overwritten"
+
     def training(self) -> str:
         command: list[str | Path] = [sys.executable, HERE / "train.py", str(self.options.training_steps)]
         with Victim(command) as unobserved:
@@ -297,7 +343,7 @@ class Torture:
 
 def main() -> None:
     trials = ["cycles", "random_kills", "stepwise_kills", "stopped_recorder", "stopped_victim", "large_victim"]
-    trials += ["transfer_cycles", "transfer_kills", "training"]
+    trials += ["transfer_cycles", "transfer_kills", "queued_samples", "training"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("memattach", type=Path)
     parser.add_argument("--trials", nargs="+", choices=trials, default=trials)

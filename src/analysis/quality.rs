@@ -15,6 +15,8 @@ pub struct Quality {
     pub longest_pause_ns: u64,
     /// An upper bound on all but one in a thousand pauses.
     pub usual_pause_ns: u64,
+    /// An upper bound on half of them.
+    pub median_pause_ns: u64,
 }
 
 impl Quality {
@@ -34,6 +36,7 @@ impl Quality {
             processes().map(|process| process.progress.longest_wait_ns).chain(stops()).max().unwrap_or(0);
         let waits = processes()
             .flat_map(|process| process.progress.wait_histogram.iter().zip(1..).map(|(&count, bit)| (1 << bit, count)));
+        let pauses: Vec<(u64, u64)> = waits.chain(stops().map(|stop| (stop, 1))).collect();
         let paused_ns = stops().fold(
             sum(|process| process.progress.waited_ns.saturating_add(process.other_stops_ns)),
             u64::saturating_add,
@@ -45,8 +48,8 @@ impl Quality {
             overhead: paused_ns as f64 / 1e6 / sum(|process| process.progress.elapsed_ms).max(1) as f64,
             whole_stacks: if all > 0.0 { whole / all } else { 1.0 },
             longest_pause_ns,
-            usual_pause_ns: all_but_a_thousandth(waits.chain(stops().map(|stop| (stop, 1))).collect())
-                .min(longest_pause_ns),
+            usual_pause_ns: all_but_one_in(1000, pauses.clone()).min(longest_pause_ns),
+            median_pause_ns: all_but_one_in(2, pauses).min(longest_pause_ns),
         }
     }
 
@@ -60,9 +63,9 @@ impl Quality {
 }
 
 /// `pauses` are pairs of a length and how often it occurred.
-fn all_but_a_thousandth(mut pauses: Vec<(u64, u64)>) -> u64 {
+fn all_but_one_in(part: u64, mut pauses: Vec<(u64, u64)>) -> u64 {
     pauses.sort_unstable();
-    let mut excused = pauses.iter().map(|&(_, count)| count).fold(0, u64::saturating_add) / 1000;
+    let mut excused = pauses.iter().map(|&(_, count)| count).fold(0, u64::saturating_add) / part;
     for (length, count) in pauses.into_iter().rev() {
         if count > excused {
             return length;

@@ -3,7 +3,7 @@
 use super::faults::perf::check_perf;
 use super::options::Probing;
 use super::session::Session;
-use super::session::probing::reason_against_probes;
+use super::session::probing::{Clearance, clear_for_probes};
 use crate::probe::ProbePlan;
 use crate::remote::Process;
 use crate::remote::modules::{Module, Modules};
@@ -42,9 +42,14 @@ pub fn check_process(pid: i32) -> Vec<Check> {
     let process = &loaded.target.process;
     let attaching =
         check(Health::Good, "Attaching", format!("{} (pid {}) can be attached to.", identity.title(), identity.pid));
-    let seccomp = match reason_against_probes(process, Probing::WhereSafe, false) {
-        None => check(Health::Good, "Seccomp", "No filter is in the probes' way."),
-        Some(reason) => {
+    let seccomp = match clear_for_probes(process, Probing::WhereSafe, false) {
+        Ok(Clearance { may_queue: true }) => check(Health::Good, "Seccomp", "No filter is in the probes' way."),
+        Ok(_) => check(
+            Health::Good,
+            "Seccomp",
+            "Its filter allows probes. It forbids process_vm_readv, so samples are fewer.",
+        ),
+        Err(reason) => {
             check(Health::Limited, "Seccomp", format!("Only page faults would be sampled, because {reason}."))
         }
     };

@@ -7,6 +7,8 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 const PERIOD: Duration = Duration::from_millis(20);
+/// While no thread is held. One that comes to be waits several times as long for the first beat.
+const IDLE_PERIOD: Duration = Duration::from_millis(150);
 
 /// Returns when the other end of `stop` is dropped.
 pub fn run(context: &RecorderContext, stop: Receiver<()>) {
@@ -32,7 +34,8 @@ pub fn run(context: &RecorderContext, stop: Receiver<()>) {
             }
         }
         held_since = still_held;
-        if stop.recv_timeout(PERIOD) != Err(RecvTimeoutError::Timeout) {
+        let period = if follows_exec || !held_since.is_empty() { PERIOD } else { IDLE_PERIOD };
+        if stop.recv_timeout(period) != Err(RecvTimeoutError::Timeout) {
             return;
         }
     }

@@ -19,17 +19,26 @@ pub struct SessionState {
     pub has_extensions_reference: AtomicBool,
     /// Where PyTorch may keep the node that a thread is running. It is looked for once a model is known.
     pub running_node_offsets: OnceLock<Vec<u64>>,
+    /// Whether threads may queue their samples, which takes some memory and one more system call.
+    pub may_queue: AtomicBool,
     /// A program may shut its embedded Python down and carry on.
     python_was_down: bool,
 }
 
 impl SessionState {
-    pub fn new(loaded: LoadedModules, channel: Arc<Channel>, rss_start: u64, mapping_count: usize) -> Self {
+    pub fn new(
+        loaded: LoadedModules,
+        channel: Arc<Channel>,
+        rss_start: u64,
+        mapping_count: usize,
+        may_queue: bool,
+    ) -> Self {
         Self {
             target: loaded.target.clone(),
             channel,
             began: Instant::now(),
             rss_start,
+            may_queue: AtomicBool::new(may_queue),
             running_node_offsets: OnceLock::new(),
             has_extensions_reference: AtomicBool::new(false),
             python_was_down: loaded.is_python_tearing_down(),

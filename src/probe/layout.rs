@@ -1,6 +1,7 @@
 //! Byte offsets that the probes (`arch::PROBE_TEXT`) and the recorder agree on.
 //!
-//! A later memattach finds these mappings in a target and reuses them, so a change here needs a new `FILE_NAME`.
+//! A later memattach finds these mappings in a target and reuses them, so moving anything needs a new `FILE_NAME`.
+//! New parts may go into unused places and at the channel's end.
 
 /// Every mapping of the probes starts and ends at a multiple of this. It is part of the layout, so it does not follow
 /// the machine's page size. Where pages are larger, no probes are planted.
@@ -42,7 +43,7 @@ pub mod state {
 
 /// Shared between the target and the recorder.
 pub mod channel {
-    use super::{ALIGNMENT, mailbox};
+    use super::{ALIGNMENT, mailbox, permit, slot, state};
 
     pub const DOORBELL: u64 = 0;
     /// Cleared by a thread that waited in vain, so that no other waits.
@@ -76,6 +77,20 @@ pub mod channel {
     pub const DEVICE_EVENT_COUNT: u64 = 1040;
     /// As `PULSE`, for a thread whose request for device memory has failed.
     pub const CUDA_OOM_PULSE: u64 = 1048;
+    /// Set once any but the first `FEW_MAILBOXES` has been used.
+    pub const CROWDED: u64 = 1056;
+    /// Samples may be queued while this is one more than `LOADER_EVENTS`.
+    pub const QUEUE_OPEN: u64 = 1064;
+    /// How many slots may be used, and the one whose use rings the doorbell.
+    pub const USABLE_SLOTS: u64 = 1072;
+    pub const RINGING_SLOT: u64 = 1080;
+    pub const QUEUED_COUNT: u64 = 1088;
+    /// The part of `WAITED_NS` that queued samples took.
+    pub const QUEUED_NS: u64 = 1096;
+    /// See [`super::frame_chain`].
+    pub const FRAME_CHAIN: u64 = 1104;
+    /// As a mailbox's state, in 32 bits for each slot.
+    pub const SLOT_STATES: u64 = 1152;
     /// Waits, counted by the highest bit of their nanoseconds.
     pub const WAIT_HISTOGRAM: u64 = 128;
 
@@ -85,8 +100,10 @@ pub mod channel {
 
     pub const MAILBOXES: u64 = PROCESSOR_DOORBELLS + 4 * PROCESSORS;
     pub const MAILBOX_COUNT: u64 = 256;
+    pub const FEW_MAILBOXES: u64 = 8;
 
     /// A byte for each 64 bytes of address, modulo its size: non-zero if a sampled block may start there.
+    /// The recorder adds one for all the blocks that it knows there, and a probe one for each that it queues.
     /// A finer one would take more of the cache than its fewer false alarms save.
     pub const FILTER: u64 = MAILBOXES + MAILBOX_COUNT * mailbox::SIZE;
     pub const FILTER_SHIFT: u64 = 6;
@@ -114,7 +131,81 @@ pub mod channel {
     /// Events on a GPU: what happened, address, size, stream or context or handle, device, and thread pointer.
     pub const DEVICE_EVENTS: u64 = CHANGES + CHANGE_SLOTS * 32;
     pub const DEVICE_SLOTS: u64 = 16384;
-    pub const SIZE: u64 = DEVICE_EVENTS + DEVICE_SLOTS * 64;
+
+    /// For each countdown the mean of its next one, or 0 if its samples are not to be queued.
+    pub const MEANS: u64 = DEVICE_EVENTS + DEVICE_SLOTS * 64;
+    /// One for each row of countdowns.
+    pub const PERMITS: u64 = MEANS + (state::SIZE - state::ROWS);
+    /// Exponential random numbers of 32 bits, with a mean of `1 << VARIATE_SHIFT`. Each is replaced once it is used.
+    pub const VARIATES: u64 = PERMITS + (permit::SIZE << state::ROW_BITS);
+    pub const VARIATE_COUNT: u64 = 1024;
+    pub const VARIATE_SHIFT: u64 = 16;
+    /// The fingerprints of the code objects that the recorder has read, each at its address's hash or next to that.
+    /// The lowest bit is flipped for the user's own code.
+    pub const KNOWN_CODE: u64 = VARIATES + 4 * VARIATE_COUNT;
+    pub const KNOWN_CODE_BITS: u64 = 13;
+
+    pub const SLOTS: u64 = KNOWN_CODE + (8 << KNOWN_CODE_BITS);
+    pub const SLOT_COUNT: u64 = 64;
+    pub const SIZE: u64 = SLOTS + SLOT_COUNT * slot::SIZE;
+}
+
+/// What one thread needs to know to queue its own samples.
+pub mod permit {
+    pub const THREAD_POINTER: u64 = 0;
+    pub const TID: u64 = 8;
+    /// 1 in these 32 bits if a sample needs a frame of the user's own code.
+    pub const NEEDS_OWN_CODE: u64 = 12;
+    pub const STACK_TOP: u64 = 16;
+    /// Its Python thread state, or 0 in a program without Python.
+    pub const THREAD_STATE: u64 = 24;
+    pub const SIZE: u64 = 32;
+}
+
+/// How to follow Python's frames. Each of these is one byte.
+pub mod frame_chain {
+    /// Offsets in the thread state.
+    pub const THREAD_ID: u64 = 0;
+    pub const THREAD_FRAME: u64 = 1;
+    /// One more than the offset of the frame in a `_PyCFrame`, or 0 if the thread state has the frame itself.
+    pub const CFRAME_FRAME: u64 = 2;
+    /// Offsets in a frame. That of the owner is 0 where there is none.
+    pub const PREVIOUS: u64 = 3;
+    pub const CODE: u64 = 4;
+    pub const OWNER: u64 = 5;
+    /// How many words before a frame are copied with it, because its callers' frames lie there.
+    pub const WORDS_BEFORE: u64 = 6;
+    /// The offsets of the words that make up a code object's fingerprint.
+    pub const IDENTITY: u64 = 7;
+    pub const IDENTITY_COUNT: u64 = 5;
+}
+
+/// A sample whose thread has gone on. It starts like a mailbox, with the mean in place of the next countdown.
+pub mod slot {
+    pub const NUMBER: u64 = super::mailbox::SIZE;
+    /// The block's entry in the table.
+    pub const ENTRY: u64 = NUMBER + 8;
+    /// The list of freed entries as it was before this sample.
+    pub const FREED_BEFORE: u64 = ENTRY + 8;
+    pub const PIECE_COUNT: u64 = FREED_BEFORE + 8;
+    pub const CODE_COUNT: u64 = PIECE_COUNT + 8;
+    /// The address and length of each piece that was copied: the stack, the thread state, and frames.
+    pub const PIECES: u64 = 192;
+    pub const MOST_PIECES: u64 = 48;
+    /// The same for the start of each frame's code object.
+    pub const CODES: u64 = PIECES + 16 * MOST_PIECES;
+    pub const MOST_FRAMES: u64 = 96;
+    /// The copies, in that order.
+    pub const DATA: u64 = CODES + 16 * MOST_FRAMES;
+    /// The rest stays unused, so that no offset of one byte leads out of the slot.
+    pub const DATA_END: u64 = SIZE - 512;
+    pub const SIZE_BITS: u64 = 15;
+    pub const SIZE: u64 = 1 << SIZE_BITS;
+
+    /// How much is copied of a thread state, a frame and a code object.
+    pub const STATE_COPY: u64 = 384;
+    pub const FRAME_COPY: u64 = 128;
+    pub const CODE_COPY: u64 = 160;
 }
 
 /// What happened on a device. The numbers below these are PyTorch's own.

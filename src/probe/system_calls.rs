@@ -13,12 +13,12 @@ const fn call(name: &'static str, number: i64, known: &[(usize, i32)]) -> Planne
         arguments[known[index].0] = Some(known[index].1 as u32 as u64);
         index += 1;
     }
-    PlannedCall { name, number, arguments }
+    PlannedCall { name, number, arguments, is_optional: false }
 }
 
 const DATA: i32 = PROT_READ | PROT_WRITE;
 
-pub const SYSTEM_CALLS: [PlannedCall; 14] = [
+pub const SYSTEM_CALLS: [PlannedCall; 15] = [
     call("rt_sigprocmask", SYS_rt_sigprocmask, &[(0, SIG_SETMASK), (3, 8)]),
     call("memfd_create", SYS_memfd_create, &[(1, (MFD_CLOEXEC | MFD_ALLOW_SEALING) as i32)]),
     call("mmap", SYS_mmap, &[(2, DATA), (3, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE)]),
@@ -33,6 +33,8 @@ pub const SYSTEM_CALLS: [PlannedCall; 14] = [
     call("futex", SYS_futex, &[(1, FUTEX_WAKE), (2, 1)]),
     call("futex", SYS_futex, &[(1, FUTEX_WAIT_BITSET), (2, super::layout::mailbox::READY as i32), (5, -1)]),
     RESTART,
+    // Without it, every sample waits for the recorder.
+    PlannedCall { is_optional: true, ..call("process_vm_readv", SYS_process_vm_readv, &[(2, 1), (5, 0)]) },
 ];
 
 /// Makes each call in this process, which exists only for that, and says whether a filter let all of them through.

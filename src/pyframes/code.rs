@@ -5,6 +5,7 @@ use super::layout::Layout;
 use super::layout::fixed::string_state;
 use super::lines::Lines;
 use crate::remote::Memory;
+use crate::remote::memory::word;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::sync::Arc;
 
@@ -23,11 +24,21 @@ pub struct Function {
     pub first_line: u32,
 }
 
+/// The fields that a code object was read from. A freed one's address is soon another's.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct CodeIdentity(pub [u64; 5]);
+
+impl CodeIdentity {
+    pub fn offsets(layout: &Layout) -> [u64; 5] {
+        [layout.code_name, layout.code_file, layout.code_line_table, layout.code_first_line, layout.bytes_length]
+    }
+}
+
 pub struct Code {
     pub function: Arc<Function>,
     pub lines: Lines,
-    /// The fields it was read from. A freed code object's address is soon another's.
-    identity: [u64; 5],
+    /// `None` for code made by `exec`, which in a loop tends to get all its predecessor's addresses.
+    identity: Option<CodeIdentity>,
 }
 
 #[derive(Default)]
@@ -42,25 +53,32 @@ impl CodeCache {
         let layout = &runtime.layout;
         let mut header = [0; HEADER];
         memory.read_some(address, &mut header);
-        let field = |offset: u64| header.get(offset as usize..)?.first_chunk().copied().map(u64::from_le_bytes);
-        if field(layout.object_type)? != runtime.code_type {
+        if word(&header, layout.object_type) != runtime.code_type {
             return None;
         }
-        let (name, file, table) = (field(layout.code_name)?, field(layout.code_file)?, field(layout.code_line_table)?);
-        let first_line = field(layout.code_first_line)? as u32;
-        let identity = [name, file, table, first_line.into(), field(layout.bytes_length)?];
-        // Code made by `exec` in a loop tends to get all its predecessor's addresses, so never trust that.
-        let is_current = |code: &Code| code.identity == identity && code.function.file != "<string>";
-        if !self.by_address.get(&address).is_some_and(is_current) {
+        let identity = CodeIdentity(CodeIdentity::offsets(layout).map(|offset| word(&header, offset)));
+        if self.identity_of(address) != Some(identity) {
+            let CodeIdentity([name, file, table, first_line, _]) = identity;
+            let first_line = first_line as u32;
             if self.by_address.len() > MOST_CACHED {
                 self.by_address.clear();
             }
             let (name, file) = (read_string(memory, layout, name)?, read_string(memory, layout, file)?);
             let function = self.intern(Function { name, is_qualified: layout.name_is_qualified, file, first_line });
             let lines = Lines::decode(layout.line_table, &read_bytes(memory, layout, table)?, first_line);
+            let identity = (function.file != "<string>").then_some(identity);
             self.by_address.insert(address, Code { function, lines, identity });
         }
         self.by_address.get(&address)
+    }
+
+    /// As `get` last gave it.
+    pub fn cached(&self, address: u64) -> Option<&Code> {
+        self.by_address.get(&address)
+    }
+
+    pub fn identity_of(&self, address: u64) -> Option<CodeIdentity> {
+        self.by_address.get(&address)?.identity
     }
 
     fn intern(&mut self, function: Function) -> Arc<Function> {

@@ -1,7 +1,7 @@
 //! Reads the Python frames of a thread that stands still.
 
 use super::Runtime;
-use super::code::{CodeCache, Function};
+use super::code::{CodeCache, CodeIdentity, Function};
 use super::layout::fixed::WORD;
 use super::layout::fixed::frame::{FIRST_BYTECODE_COPY, FIRST_INTERNAL_OWNER, REFERENCE_TAGS};
 use super::layout::{Nesting, Position};
@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 use std::sync::Arc;
 
 const MOST_FRAMES: usize = 4096;
+const RECENT_CODES: usize = 32;
 const MOST_THREADS: usize = 8192;
 const MOST_INTERPRETERS: usize = 256;
 
@@ -35,6 +36,8 @@ pub struct FrameReader {
     codes: CodeCache,
     /// From thread pointer to thread state.
     states: FxHashMap<u64, u64>,
+    /// The code objects of the last thread that was read, those of hidden frames too.
+    last_codes: Vec<u64>,
 }
 
 /// One walk over one thread's frames.
@@ -42,21 +45,16 @@ struct Walk<'a, M> {
     memory: &'a M,
     runtime: &'a Runtime,
     codes: &'a mut CodeCache,
+    codes_met: &'a mut Vec<u64>,
     steps_left: usize,
+    has_unread_code: bool,
 }
 
 impl FrameReader {
     /// Innermost first; empty for a thread that runs no Python. The flag says that outer frames are missing.
     pub fn read(&mut self, memory: &impl Memory, runtime: &Runtime, thread_pointer: u64) -> (Vec<Activation>, bool) {
         let states = self.thread_states(memory, runtime, thread_pointer);
-        let mut walk = Walk { memory, runtime, codes: &mut self.codes, steps_left: MOST_FRAMES };
-        let mut activations = Vec::new();
-        let mut is_cut = false;
-        for &state in &states {
-            is_cut |= walk.thread(state, &mut activations).is_none();
-        }
-        // Where activations are paired by counting, an unreadable one must keep its place.
-        activations.retain(|activation| !activation.frames.is_empty() || runtime.layout.nesting == Nesting::OneToOne);
+        let (mut activations, is_cut) = self.walk(memory, runtime).threads(&states);
         if states.len() == 1 && !activations.is_empty() {
             self.states.insert(thread_pointer, states[0]);
         } else {
@@ -67,6 +65,31 @@ impl FrameReader {
             activations.sort_by_key(|activation| activation.anchor);
         }
         (activations, is_cut)
+    }
+
+    /// Reads from copies that a thread has made itself. `None` unless they have all frames, and all code is known.
+    pub fn read_copies(&mut self, copies: &impl Memory, runtime: &Runtime, state: u64) -> Option<Vec<Activation>> {
+        let mut walk = self.walk(copies, runtime);
+        let (activations, is_cut) = walk.threads(&[state]);
+        (!is_cut && !walk.has_unread_code).then_some(activations)
+    }
+
+    fn walk<'a, M>(&'a mut self, memory: &'a M, runtime: &'a Runtime) -> Walk<'a, M> {
+        self.last_codes.clear();
+        let Self { codes, last_codes: codes_met, .. } = self;
+        Walk { memory, runtime, codes, codes_met, steps_left: MOST_FRAMES, has_unread_code: false }
+    }
+
+    /// The state in which a thread was last found to have frames, if it has only that one.
+    pub fn only_state(&self, thread_pointer: u64) -> Option<u64> {
+        self.states.get(&thread_pointer).copied()
+    }
+
+    /// The code objects of the last thread that was read, as far as they can be recognised again.
+    pub fn last_codes(&self) -> impl Iterator<Item = (u64, CodeIdentity, &Function)> {
+        self.last_codes.iter().filter_map(|&address| {
+            Some((address, self.codes.identity_of(address)?, &*self.codes.cached(address)?.function))
+        })
     }
 
     /// Every thread's pointer, oldest first.
@@ -149,6 +172,18 @@ impl<M: Memory> Walk<'_, M> {
         Some(())
     }
 
+    /// The flag says that a chain has broken off.
+    fn threads(&mut self, states: &[u64]) -> (Vec<Activation>, bool) {
+        let mut activations = Vec::new();
+        let mut is_cut = false;
+        for &state in states {
+            is_cut |= self.thread(state, &mut activations).is_none();
+        }
+        // Where activations are paired by counting, an unreadable one must keep its place.
+        activations.retain(|it| !it.frames.is_empty() || self.runtime.layout.nesting == Nesting::OneToOne);
+        (activations, is_cut)
+    }
+
     /// `None` if the chain breaks off; what was read until then is in `found`.
     fn thread(&mut self, state: u64, found: &mut Vec<Activation>) -> Option<()> {
         let layout = &self.runtime.layout;
@@ -210,7 +245,15 @@ impl<M: Memory> Walk<'_, M> {
                 .wrapping_sub(self.own_bytecode(frame, address).unwrap_or(address.wrapping_add(bytecode)))
                 as u32,
         };
-        let code = self.codes.get(self.memory, self.runtime, address)?;
+        // A model's layers run the same few functions again and again, and each check of one is a system call.
+        let is_checked = self.codes_met.iter().rev().take(RECENT_CODES).any(|&met| met == address);
+        let code =
+            if is_checked { self.codes.cached(address) } else { self.codes.get(self.memory, self.runtime, address) };
+        if code.is_some() && !is_checked {
+            self.codes_met.push(address);
+        }
+        self.has_unread_code |= code.is_none();
+        let code = code?;
         // From 3.13, a specialised call of a class returns through this shim, which has no file of its own.
         if code.function.name == "__init__" && code.function.file == "__init__" {
             return None;

@@ -28,6 +28,7 @@ mod patients;
 mod privileges;
 mod python_modes;
 mod python_stacks;
+mod queued_samples;
 mod real_leaks;
 mod recordings;
 mod released;

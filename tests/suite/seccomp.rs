@@ -61,12 +61,26 @@ fn a_filter_that_can_be_read_is_evaluated() {
 
 #[test]
 #[ignore = "needs scripts/test"]
+fn samples_wait_where_a_filter_would_kill_for_queueing_them() {
+    if !is_privileged() {
+        return skip("reading a seccomp filter takes CAP_SYS_ADMIN");
+    }
+    let setup = Setup::new();
+    let queued_under = |filter| crate::queued_samples::check_churn(setup.under(filter).arg(python("3.12")));
+    assert_eq!(queued_under(["kill", "process_vm_readv"]), 0.0);
+    assert!(queued_under(LIKE_DOCKER) > 0.5);
+}
+
+#[test]
+#[ignore = "needs scripts/test"]
 fn a_shared_filter_is_rehearsed() {
     let setup = Setup::new();
     // The shell plays the container: it runs the program, and memattach on it.
     let script =
         r#"exec 3<&0; "$0" <&3 | { read -r _ pid; "$1" $pid --duration 0.1 -o "$2" >&2; echo READY $pid; cat; }"#;
-    for (filter, is_probed) in [(LIKE_DOCKER, true), (["kill", "restart_syscall"], false)] {
+    for (filter, is_probed) in
+        [(LIKE_DOCKER, true), (["kill", "process_vm_readv"], true), (["kill", "restart_syscall"], false)]
+    {
         let folder = tempfile::tempdir().unwrap();
         let mut shell = setup.under(filter);
         shell.args(["sh", "-c", script]).arg(&setup.program.path).arg(memattach().get_program()).arg(folder.path());

@@ -26,5 +26,6 @@ trials!(
     large_victim,
     transfer_cycles,
     transfer_kills,
+    queued_samples,
     training
 );

@@ -676,41 +676,17 @@ read_clock:
     add rax, [rsi + 8]
     ret
 
-// Hands the frame's sample to the recorder and waits until it has copied the stack.
-// r11 is the block, and rcx tells the probe. Changes only those two.
-report:
-.irp register, rax, rbx, rdx, rdi, rsi, r8, r9, r10
-    push \register
-.endr
-    push 0      // the time at which the wait began
-    push 0      // a timespec
-    push 0
-    call check_listening
-    jz 8f
-    mov r8, [rip + channel]
-    cmp qword ptr [r8 + {SAMPLING}], 0
-    je 8f
-
-    lea r9, [r8 + {MAILBOXES}]
-    lea rsi, [r9 + {MAILBOX_COUNT} * {MAILBOX_SIZE}]
-    mov edx, {MAILBOX_CLAIMED}
-1:  xor eax, eax
-    lock cmpxchg [r9], edx
-    je 2f
-    add r9, {MAILBOX_SIZE}
-    cmp r9, rsi
-    jb 1b
-    lock inc qword ptr [r8 + {MISSED}]
-    jmp 8f
-
-2:  lea rax, [rip + state - {TRAMPOLINE_STATE}]
-    sub rcx, rax
-    mov [r9 + {PROBE}], ecx
-    mov [r9 + {ADDRESS}], r11
 .macro COPY to, from
     mov rax, \from
     mov [r9 + \to], rax
 .endm
+
+// Fills the mailbox or slot at r9 from what `report` is given. Then rbx is that, and rax the thread's ID.
+.macro DESCRIBE_CALL
+    lea rax, [rip + state - {TRAMPOLINE_STATE}]
+    sub rcx, rax
+    mov [r9 + {PROBE}], ecx
+    mov [r9 + {ADDRESS}], r11
     COPY {COUNTDOWN_ADDRESS}, "[rbp - COUNTDOWN]"
     COPY {REQUESTED}, "[rbp - REQUESTED]"
     COPY {MMAP_FLAGS}, "[rbp - FOURTH]"
@@ -728,10 +704,56 @@ report:
     mov eax, {SYS_GETTID}
     syscall
     mov [rbx + {TID}], eax
+.endm
 
-    // The deadline is absolute, so that signals cannot prolong the wait.
+// Samples that do not wait: see `queue.s`.
+    QUEUE
+
+// Queues the frame's sample, or else hands it to the recorder and waits until that has copied the stack.
+// r11 is the block, and rcx tells the probe. Changes only those two.
+report:
+.irp register, rax, rbx, rdx, rdi, rsi, r8, r9, r10
+    push \register
+.endr
+    push 0      // the time at which the wait began
+    push 0      // a timespec
+    push 0
+    call check_listening
+    jz 8f
+    mov r8, [rip + channel]
+    cmp qword ptr [r8 + {SAMPLING}], 0
+    je 8f
+    mov r9, rcx
+    mov r10, r11
     call read_clock
     mov [rsp + 16], rax
+    mov rcx, r9
+    mov r11, r10
+    call queue_sample
+    mov r10d, 0                 // from here on, r10 is 0 only for a queued sample
+    jnz 5f
+
+    mov r10, rsp
+    lea r9, [r8 + {MAILBOXES}]
+    lea rsi, [r9 + {MAILBOX_COUNT} * {MAILBOX_SIZE}]
+    mov edx, {MAILBOX_CLAIMED}
+1:  xor eax, eax
+    lock cmpxchg [r9], edx
+    je 2f
+    add r9, {MAILBOX_SIZE}
+    cmp r9, rsi
+    jb 1b
+    lock inc qword ptr [r8 + {MISSED}]
+    jmp 8f
+
+2:  lea rax, [r8 + {MAILBOXES} + {FEW_MAILBOXES} * {MAILBOX_SIZE}]
+    cmp r9, rax
+    jb 2f
+    mov qword ptr [r8 + {CROWDED}], 1
+2:  DESCRIBE_CALL
+
+    // The deadline is absolute, so that signals cannot prolong the wait.
+    mov rax, [rsp + 16]
     add rax, {PATIENCE_NS}
     add rax, [r8 + {EXTRA_PATIENCE_NS}]
     xor edx, edx
@@ -763,7 +785,6 @@ report:
     mov rdi, rbx
     mov esi, {FUTEX_WAIT_BITSET}
     mov edx, {READY}
-    mov r10, rsp
     mov r9d, -1
     syscall
     test rax, rax
@@ -788,7 +809,10 @@ report:
     sub rax, [rsp + 16]
     jbe 8f
     lock add [r8 + {WAITED_NS}], rax
-    bsr rdx, rax
+    test r10, r10
+    jnz 6f
+    lock add [r8 + {QUEUED_NS}], rax
+6:  bsr rdx, rax
     lock inc qword ptr [r8 + 8 * rdx + {WAIT_HISTOGRAM}]
     cmp rax, [r8 + {LONGEST_WAIT_NS}]
     jbe 8f

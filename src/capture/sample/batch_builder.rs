@@ -35,11 +35,12 @@ pub struct ThreadContext {
 pub struct BatchBuilder<'a> {
     state: &'a SessionState,
     aggregator: Sender<Batch<CopiedStack>>,
-    frames: FrameReader,
+    pub frames: FrameReader,
     running_node: RunningNode,
     waiters: WaiterSearch,
     main_stack_top: u64,
-    loader_events: u64,
+    /// How often the loader had been at work when the modules were last read.
+    pub loader_events: u64,
     last_id: BlockId,
     events: Vec<Event<CopiedStack>>,
     askers: Vec<Sender<Samples>>,

@@ -17,12 +17,14 @@ use std::thread::Scope;
 use std::time::{Duration, Instant};
 
 const TICK: Duration = Duration::from_millis(20);
-/// Each tick takes a processor from the job for a moment, which a long watch cannot afford as often.
-pub const CALM_TICK: Duration = Duration::from_millis(100);
+/// Each tick takes a processor from the job for a moment, which a long recording or watch cannot afford as often.
+const LONG_RECORDING: Duration = Duration::from_secs(10);
+const LONG_TICK: Duration = Duration::from_millis(60);
+pub const CALM_TICK: Duration = Duration::from_millis(200);
 const IDLE_TICK: Duration = Duration::from_millis(200);
 /// A process other than the root is idle after this many ticks without a sample or a change in RSS.
 const TICKS_UNTIL_IDLE: u32 = 25;
-const TICKS_PER_REPORT: u64 = 12;
+const REPORT_PERIOD: Duration = Duration::from_millis(230);
 const MOST_WORKERS: usize = 128;
 /// What is short-lived and held at the end was allocated in the last moments, so those are sampled densely.
 const CLOSING: Duration = Duration::from_millis(240);
@@ -73,7 +75,7 @@ impl Clock<'_> {
         let mut end = Duration::MAX;
         let mut ending = Ending::TimeUp;
         let mut is_closing = false;
-        let mut ticks: u64 = 0;
+        let mut next_report = Instant::now();
         loop {
             let began = Instant::now();
             pool.serve_until(Doorbell::COMMON, || began + if pool.is_idle.load(SeqCst) { IDLE_TICK } else { length });
@@ -107,8 +109,8 @@ impl Clock<'_> {
             let is_idle = activity.quiet_ticks(&sampler) > TICKS_UNTIL_IDLE && may_idle;
             pool.is_idle.store(is_idle, SeqCst);
             // A GPU's events would pile up in their ring during a long tick.
-            let is_calm = orders.pace.is_calm && !is_closing && sampler.devices.event_count() == 0;
-            length = if is_calm { CALM_TICK } else { TICK };
+            length =
+                if is_closing || sampler.devices.event_count() > 0 { TICK } else { self.usual_tick(elapsed, &orders) };
             let processors = sampler.take_processors();
             let hits_arrived = sampler.watchpoints.hits_arrived.clone();
             if let Some(error) = sampler.watchpoints.refusal.take() {
@@ -125,12 +127,22 @@ impl Clock<'_> {
                 self.context.notify(Notice::Idle(self.key, is_idle));
                 was_idle = is_idle;
             }
-            if ticks.is_multiple_of(TICKS_PER_REPORT) {
+            if Instant::now() >= next_report {
+                next_report = Instant::now() + REPORT_PERIOD;
                 let _ = self.reports.send(batch.progress());
             }
             batch.send();
             start_workers(processors, hits_arrived);
-            ticks += 1;
+        }
+    }
+
+    fn usual_tick(&self, elapsed: Duration, orders: &Orders) -> Duration {
+        if orders.pace.is_calm {
+            CALM_TICK
+        } else if elapsed > LONG_RECORDING && self.context.options.triggers.is_none() {
+            LONG_TICK
+        } else {
+            TICK
         }
     }
 

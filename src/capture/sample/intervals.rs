@@ -10,6 +10,20 @@ use rustc_hash::FxHashMap;
 const BUDGET: f64 = 0.004;
 /// What a sample costs after its thread has gone on, in seconds.
 const COST_AFTER_RELEASE: f64 = 15e-6;
+/// What a queued sample costs the recorder, and a guess at what it costs its thread.
+const COST_OF_UNQUEUEING: f64 = 4e-6;
+const FIRST_COST_OF_QUEUEING: f64 = 5e-6;
+/// A thread that took longer was stopped or displaced meanwhile.
+const LONGEST_QUEUEING: f64 = 100e-6;
+/// A stream's samples are queued once it has had so many lately, unless too few of the attempts succeed.
+const FEWEST_SAMPLES_FOR_QUEUE: f64 = 4.0;
+const ATTEMPTS_ON_TRUST: f64 = 16.0;
+const LEAST_SHARE_QUEUED: f64 = 0.4;
+/// Small blocks that stay may be few among many that go. So a queued stream of them has this many times the budget,
+/// for a while after its start, and after the least that it held during a period was more than ever before.
+const DENSE_BOOST: f64 = 5.0;
+const DENSE_SECONDS: f64 = 2.0;
+const FLOOR_PERIOD: f64 = 0.5;
 const FINEST_INTERVAL: f64 = 65536.0;
 /// No sample stands for more bytes than this, or its own.
 const MOST_STOOD_FOR: f64 = 1e12;
@@ -42,11 +56,18 @@ struct StreamStatistics {
     held: f64,
     /// Of the last sample, or 0 if that call failed.
     last_size: u64,
-    /// These four fade with time. `high_water` is the most that was still held after a free.
+    /// These fade with time. `high_water` is the most that was still held after a free.
     high_water: f64,
     freed: f64,
     samples: f64,
     seconds: f64,
+    /// So do these: the samples that were queued, and those that were to be but had to wait.
+    queued: f64,
+    not_queued: f64,
+    /// The least that it has held during this period, and the most of that in any earlier one.
+    floor: f64,
+    highest_floor: f64,
+    dense_seconds_left: f64,
 }
 
 pub struct IntervalController {
@@ -58,6 +79,13 @@ pub struct IntervalController {
     spent: f64,
     samples: f64,
     new_samples: f64,
+    /// The same for queued samples.
+    spent_on_queueing: f64,
+    queued: f64,
+    newly_queued: f64,
+    /// Of those, the ones that the budget pays for.
+    queued_to_charge: f64,
+    since_floors: f64,
     credit: f64,
     /// Fades with `RECENT`.
     lately_spent: f64,
@@ -78,6 +106,11 @@ impl IntervalController {
             spent: 10.0 * 50e-6,
             samples: 10.0,
             new_samples: 0.0,
+            spent_on_queueing: 0.0,
+            queued: 0.0,
+            newly_queued: 0.0,
+            queued_to_charge: 0.0,
+            since_floors: 0.0,
             credit: MOST_CREDIT,
             lately_spent: 0.0,
             fair_rate: 20.0,
@@ -105,6 +138,11 @@ impl IntervalController {
             freed: 0.0,
             samples: 0.0,
             seconds: 0.0,
+            queued: 0.0,
+            not_queued: 0.0,
+            floor: 0.0,
+            highest_floor: 0.0,
+            dense_seconds_left: if stream.is_of_small_blocks() { DENSE_SECONDS } else { 0.0 },
         })
     }
 
@@ -126,6 +164,58 @@ impl IntervalController {
         scale
     }
 
+    /// The same for a sample that was queued, and whose thread has drawn the next countdown with this mean.
+    pub fn queued(&mut self, stream: SampleStream, size: u64, next_mean: u64) -> f64 {
+        let scale = self.sampled(stream, size);
+        self.new_samples -= 1.0;
+        self.queued += 1.0;
+        self.newly_queued += 1.0;
+        let statistics = self.statistics(stream);
+        statistics.queued += 1.0;
+        statistics.interval = next_mean as f64;
+        statistics.is_certain = false;
+        self.queued_to_charge += if statistics.dense_seconds_left > 0.0 { DENSE_BOOST.recip() } else { 1.0 };
+        scale
+    }
+
+    pub fn note_not_queued(&mut self, stream: SampleStream) {
+        self.statistics(stream).not_queued += 1.0;
+    }
+
+    pub fn note_queueing_time(&mut self, seconds: f64) {
+        self.spent_on_queueing += seconds.min(std::mem::take(&mut self.newly_queued) * LONGEST_QUEUEING);
+    }
+
+    /// The mean for the countdowns that a thread draws itself. `None` if the stream's samples should wait.
+    pub fn mean_for_queue(&self, stream: SampleStream) -> Option<u64> {
+        let statistics = self.streams.get(&stream)?;
+        let attempts = statistics.queued + statistics.not_queued;
+        let is_worthwhile = statistics.samples >= FEWEST_SAMPLES_FOR_QUEUE
+            && (attempts < ATTEMPTS_ON_TRUST || statistics.queued >= LEAST_SHARE_QUEUED * attempts);
+        let interval = self.wanted_interval(statistics);
+        // A stream's blocks differ by a factor of four, and the largest must not be among those that are all sampled.
+        let may_be_certain = 4.0 * statistics.last_size as f64 >= CERTAIN_INTERVALS * interval;
+        (is_worthwhile && !may_be_certain).then_some(interval as u64)
+    }
+
+    /// The samples a second that a stream may have if it is busy.
+    fn rate_for(&self, statistics: &StreamStatistics) -> f64 {
+        let queued = (statistics.queued / statistics.samples.max(1.0)).min(1.0);
+        let waiting = self.cost_of_waiting();
+        let gain = waiting / (queued * self.cost_of_queueing().min(waiting) + (1.0 - queued) * waiting);
+        // Waits are paid from the ordinary budget, so only a stream that hardly ever waits is made dense.
+        let is_dense = statistics.dense_seconds_left > 0.0 && queued > 0.9;
+        self.fair_rate * gain * if is_dense { self.boost.max(DENSE_BOOST) } else { self.boost }
+    }
+
+    fn cost_of_queueing(&self) -> f64 {
+        (self.spent_on_queueing + FIRST_COST_OF_QUEUEING) / (self.queued + 1.0) + COST_OF_UNQUEUEING
+    }
+
+    fn cost_of_waiting(&self) -> f64 {
+        (self.spent + 50e-6) / (self.samples + 1.0)
+    }
+
     /// Whether a block would have been sampled, had its stream's countdown been running as usual.
     pub fn would_sample(&mut self, stream: SampleStream, size: u64) -> bool {
         self.redraw(stream) < size
@@ -143,6 +233,7 @@ impl IntervalController {
     pub fn freed(&mut self, stream: SampleStream, bytes: f64) {
         let statistics = self.statistics(stream);
         statistics.held = (statistics.held - bytes).max(0.0);
+        statistics.floor = statistics.floor.min(statistics.held);
         let rise = (statistics.held - statistics.high_water).max(0.0);
         statistics.high_water += rise;
         statistics.freed += bytes;
@@ -161,7 +252,7 @@ impl IntervalController {
         // A holding that has just been released is no churn, and may well be built again.
         let survival = share_of(survived).max(0.5 * share_of(statistics.high_water));
         // A new stream starts with a little allowance, so that a short burst is seen.
-        let allowance = self.fair_rate * self.boost * (statistics.seconds + 0.25) + SAMPLES_PER_HOLDING * survival;
+        let allowance = self.rate_for(statistics) * (statistics.seconds + 0.25) + SAMPLES_PER_HOLDING * survival;
         let widening = (self.overdraft() / DEBT_PER_DOUBLING).exp2();
         // However dear samples are on a busy machine, the whole process gets as many as one stream otherwise does.
         let for_holding = (statistics.held / SAMPLES_PER_HOLDING).max(FINEST_INTERVAL) * widening;
@@ -219,6 +310,7 @@ impl IntervalController {
         let spent = waited.min(samples * 0.01).min(elapsed) + samples * COST_AFTER_RELEASE;
         self.spent = self.spent * fade + spent;
         self.samples = self.samples * fade + samples;
+        let spent = spent + std::mem::take(&mut self.queued_to_charge) * self.cost_of_queueing();
         self.credit = (self.credit + self.budget * self.boost * elapsed - spent).clamp(-MOST_DEBT, MOST_CREDIT);
 
         // Once a burst such as a program's imports is over, repaying it from the budget would take a minute.
@@ -228,19 +320,39 @@ impl IntervalController {
             self.credit += self.overdraft() * (1.0 - forgetting);
         }
 
-        // Quiet streams leave what they do not use to the busy ones.
-        let mut claims = 0.0;
         self.high_waters *= fade;
+        self.spent_on_queueing *= fade;
+        self.queued *= fade;
+        self.follow_floors(elapsed);
         for statistics in self.streams.values_mut() {
             statistics.high_water *= fade;
             statistics.freed *= fade;
             statistics.samples *= fade;
+            statistics.queued *= fade;
+            statistics.not_queued *= fade;
             statistics.seconds = statistics.seconds * fade + AVERAGING_SECONDS * (1.0 - fade);
-            claims += (statistics.samples / (statistics.seconds + 0.25) / self.fair_rate).min(1.0);
         }
-        let cost = (self.spent + 50e-6) / (self.samples + 1.0);
+        // Quiet streams leave what they do not use to the busy ones.
+        let claim =
+            |it: &StreamStatistics| (it.samples * self.boost / (it.seconds + 0.25) / self.rate_for(it)).min(1.0);
+        let claims: f64 = self.streams.values().map(claim).sum();
         let thrift = (self.credit / DEBT_PER_DOUBLING).exp2().clamp(0.3, 1.0);
-        self.fair_rate = thrift * self.budget / cost / claims.max(1.0);
+        self.fair_rate = thrift * self.budget / self.cost_of_waiting() / claims.max(1.0);
+    }
+
+    fn follow_floors(&mut self, elapsed: f64) {
+        self.since_floors += elapsed;
+        if self.since_floors < FLOOR_PERIOD {
+            return;
+        }
+        let period = std::mem::take(&mut self.since_floors);
+        for (stream, statistics) in &mut self.streams {
+            let floor = std::mem::replace(&mut statistics.floor, statistics.held);
+            let is_growing = floor > statistics.highest_floor && stream.is_of_small_blocks();
+            statistics.highest_floor = statistics.highest_floor.max(floor);
+            statistics.dense_seconds_left =
+                if is_growing { DENSE_SECONDS } else { statistics.dense_seconds_left - period };
+        }
     }
 }
 
@@ -296,6 +408,54 @@ mod tests {
         }
         assert!((0.5 * BUDGET..1.2 * BUDGET).contains(&(waited / 60.0)), "{waited}");
         assert!((estimate / (3000.0 * 800.0 * f64::from(1 << 18)) - 1.0).abs() < 0.08);
+    }
+
+    /// Ten seconds of queued samples from one stream of small objects. Returns the estimate of those that are kept, its
+    /// variance, and the time that the samples took.
+    fn queue_churn(seed: u64, objects_per_tick: u64, kept_per_tick: u64) -> (f64, f64, f64) {
+        const SIZE: u64 = 64;
+        const COST: f64 = 6e-6;
+        let Simulation { mut intervals, .. } = Simulation::new(seed);
+        let stream = SampleStream::all().find(|stream| stream.is_of_small_objects()).unwrap();
+        let mut random = fastrand::Rng::with_seed(!seed);
+        let (mut countdown, mut estimate, mut variance, mut spent) = (intervals.redraw(stream), 0.0, 0.0, 0.0);
+        for _ in 0..500 {
+            let (mut left, mut samples) = (objects_per_tick, 0.0);
+            while countdown / SIZE < left {
+                left -= countdown / SIZE + 1;
+                let mean = intervals.mean_for_queue(stream).unwrap_or(FINEST_INTERVAL as u64);
+                let scale = intervals.queued(stream, SIZE, mean);
+                (countdown, samples) = (intervals.redraw(stream), samples + 1.0);
+                if random.u64(..objects_per_tick) < kept_per_tick {
+                    estimate += scale * SIZE as f64;
+                    variance += (scale * SIZE as f64).powi(2);
+                } else {
+                    intervals.freed(stream, scale * SIZE as f64);
+                }
+            }
+            countdown -= left * SIZE;
+            spent += samples * COST;
+            intervals.note_queueing_time(samples * COST);
+            intervals.advance(0.02, 0.0);
+        }
+        (estimate, variance, spent)
+    }
+
+    #[test]
+    fn a_small_leak_in_queued_churn_is_known_without_bias_and_churn_alone_stays_cheap() {
+        let truth = 500.0 * 330.0 * 64.0;
+        let runs: Vec<_> = (0..40).map(|seed| queue_churn(seed, 40_000, 330)).collect();
+        let mean = runs.iter().map(|run| run.0).sum::<f64>() / 40.0;
+        assert!((mean / truth - 1.0).abs() < 0.05, "{mean}");
+        let is_good = |(estimate, variance, spent): &&(f64, f64, f64)| {
+            (estimate - truth).abs() <= 2.0 * variance.sqrt()
+                && 2.0 * variance.sqrt() < 0.2 * truth
+                && spent / 10.0 < DENSE_BOOST * BUDGET
+        };
+        assert!(runs.iter().filter(is_good).count() >= 34, "{runs:?}");
+        let (.., spent) = queue_churn(0, 400_000, 0);
+        let with_dense_start = BUDGET * (10.0 + (DENSE_BOOST - 1.0) * DENSE_SECONDS);
+        assert!(spent < with_dense_start, "{spent}");
     }
 
     #[test]

@@ -11,6 +11,7 @@ pub mod intervals;
 mod loss_search;
 mod mappings;
 pub mod pool;
+mod queueing;
 pub mod sampler;
 pub mod stack_copy;
 mod step_sampler;

@@ -59,6 +59,9 @@ impl<'a> SamplerPool<'a> {
                 channel.ring(Doorbell::COMMON);
             }
         }
+        if channel.is_queue_filling() {
+            self.sampler().catch_up();
+        }
     }
 
     /// The deadline is asked for again after each sample, since that may bring it forward.
@@ -119,6 +122,8 @@ impl<'a> SamplerPool<'a> {
         sampler.read_hits();
         sampler.devices.collect(&mut sampler.batches);
         sampler.batches.take_batch().send();
+        let (pid, all) = (self.state.target.process.pid, sampler.batches.progress.samples);
+        log::info!("process {pid}: {} of {all} samples were queued", channel.queued_count());
     }
 }
 

@@ -4,17 +4,20 @@ use super::address_classifier::{AddressClassifier, RegionKind};
 use super::batch_builder::{BatchBuilder, ThreadContext};
 use super::burst::Burst;
 use super::device_sampler::DeviceSampler;
-use super::events::{BlockId, Event, Origin, TensorSource};
+use super::events::{BlockId, CopiedStack, Event, Origin, Sample, TensorSource};
 use super::intervals::IntervalController;
 use super::loss_search::LossSearch;
 use super::mappings::{Mappings, SampledBlock};
+use super::queueing::Queueing;
 use super::step_sampler::StepSampler;
 use super::training_calls::TrainingCalls;
 use super::watchpoints::Watchpoints;
 use crate::arch::ThreadState;
 use crate::capture::state::SessionState;
 use crate::probe::ProbeKind;
-use crate::probe::channel::{Mailbox, MappingChange, MappingChanges, Purpose, SampleStream, SampledCall, Watched};
+use crate::probe::channel::{
+    FreedList, Mailbox, MappingChange, MappingChanges, Purpose, QueuedSample, SampleStream, SampledCall, Watched,
+};
 use crate::recording::{Ending, RootLayout};
 use crate::remote::memory::ranges::Ranges;
 use crate::remote::perf::event::PerfSample;
@@ -23,6 +26,7 @@ use crate::remote::procfs::maps;
 use crate::remote::ptrace::stop::Thread;
 use rustc_hash::FxHashSet;
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 const TICKS_PER_SWEEP: u64 = 10;
@@ -35,6 +39,7 @@ pub struct Sampler<'a> {
     losses: LossSearch<'a>,
     steps: StepSampler<'a>,
     intervals: IntervalController,
+    queueing: Queueing<'a>,
     watched: Watched<'a, SampledBlock>,
     mappings: Mappings,
     changes: MappingChanges<'a>,
@@ -47,6 +52,7 @@ pub struct Sampler<'a> {
     /// Lost on our side; the probes count their own.
     dropped: u64,
     waited_in_probes: Duration,
+    spent_on_queueing: Duration,
     began: Instant,
     last_tick: Instant,
     ticks: u64,
@@ -74,6 +80,7 @@ impl<'a> Sampler<'a> {
             losses: LossSearch::new(state),
             steps: StepSampler::new(state),
             watchpoints: Watchpoints::new(state),
+            queueing: Queueing::new(state),
             watched: Watched::new(&state.channel),
             mappings: Mappings::new(state.page_size()),
             changes: MappingChanges::new(&state.channel),
@@ -83,6 +90,7 @@ impl<'a> Sampler<'a> {
             processors: FxHashSet::default(),
             dropped: 0,
             waited_in_probes: Duration::ZERO,
+            spent_on_queueing: Duration::ZERO,
             began,
             last_tick: began,
             ticks: 0,
@@ -102,12 +110,13 @@ impl<'a> Sampler<'a> {
     }
 
     pub fn look_for_lost(&mut self, suspects: Vec<RootLayout>) {
+        self.queueing.close();
         self.losses.begin(suspects, &mut self.watchpoints);
     }
 
     pub fn read_hits(&mut self) {
         // Hits in a block that has been freed are another object's.
-        self.collect_frees();
+        self.catch_up();
         self.watchpoints.read_hits(&mut self.batches);
     }
 
@@ -122,6 +131,7 @@ impl<'a> Sampler<'a> {
         if !channel.is_waiting(mailbox) {
             return;
         }
+        self.catch_up();
         let Some(call) = channel.read(mailbox) else {
             self.dropped += 1;
             channel.answer(mailbox, u64::MAX);
@@ -146,7 +156,6 @@ impl<'a> Sampler<'a> {
             channel.answer(mailbox, self.next_countdown(stream));
             return;
         };
-        self.collect_frees();
         self.processors.insert(call.processor);
         let is_mapping = call.kind.is_mapping();
         let size = if is_mapping { call.size.next_multiple_of(self.state.page_size().bytes()) } else { call.size };
@@ -164,6 +173,9 @@ impl<'a> Sampler<'a> {
             return;
         }
         // A suspect that is no ordinary sample is followed like one, but stands for nothing.
+        if self.queueing.includes(stream) {
+            self.intervals.note_not_queued(stream);
+        }
         let scale = if is_ordinary { self.intervals.sampled(stream, call.size) } else { 0.0 };
         let origin = Origin::Call { kind: call.kind, maps_a_file: call.maps_a_file };
         let sample = self.batches.take_sample(thread, origin, address..address + size, scale);
@@ -181,8 +193,13 @@ impl<'a> Sampler<'a> {
             self.steps.note_tensor(&mut self.batches, source, size, &TrainingCalls::of(&sample.stack.python));
         }
         self.steps.consider(&mut self.batches, call.thread_pointer, &sample.stack.python, Some(stream));
+        if self.needs_waiting_threads() {
+            self.queueing.close();
+        }
+        let countdown = self.next_countdown(stream);
+        self.offer_queue(&call, stream, &sample.stack);
 
-        if !channel.answer(mailbox, self.next_countdown(stream)) {
+        if !channel.answer(mailbox, countdown) {
             // The thread has moved on, and may have freed the block before we began to watch it.
             if !is_mapping && self.watched.remove(address).is_some() {
                 self.intervals.freed(stream, scale * size as f64);
@@ -193,6 +210,23 @@ impl<'a> Sampler<'a> {
             self.intervals.freed(stream, scale * size as f64);
             self.dropped += 1;
         }
+    }
+
+    /// Lets a thread that waits queue this stream's next samples, if it can.
+    fn offer_queue(&mut self, call: &SampledCall, stream: SampleStream, stack: &CopiedStack) {
+        let is_plain = !call.kind.is_mapping() && call.kind != ProbeKind::PosixMemalign;
+        let mean = self.intervals.mean_for_queue(stream).filter(|_| is_plain && !self.needs_waiting_threads());
+        let BatchBuilder { frames, loader_events, .. } = &self.batches;
+        let mean = mean.filter(|_| self.queueing.permit(call, stream, stack, frames, *loader_events));
+        self.queueing.set_mean(stream, mean);
+    }
+
+    /// Bursts and watchpoints look at each block before its thread goes on.
+    fn needs_waiting_threads(&self) -> bool {
+        !self.state.may_queue.load(Relaxed)
+            || !self.losses.burst.has_ended()
+            || !self.steps.burst.has_ended()
+            || self.watchpoints.has_objects()
     }
 
     /// PyTorch takes the data of its tensors with `posix_memalign`.
@@ -217,7 +251,7 @@ impl<'a> Sampler<'a> {
     pub fn note_fault(&mut self, fault: PerfSample, kind: FaultKind, count: u64) {
         let began = Instant::now();
         let process = &self.state.target.process;
-        self.collect_frees();
+        self.catch_up();
         let is_copy = self.shared_pages.as_ref().is_some_and(|shared| shared.contains(fault.address));
         let is_repeated =
             !is_copy && self.resident_pages.as_ref().is_some_and(|resident| resident.contains(fault.address));
@@ -270,10 +304,8 @@ impl<'a> Sampler<'a> {
         true
     }
 
-    fn collect_frees(&mut self) {
-        for note in self.watched.take_freed() {
-            self.note_free(note, Vec::new());
-        }
+    /// Takes in all that the probes have left without waiting: changes to the mappings, samples and frees.
+    pub fn catch_up(&mut self) {
         for change in self.changes.take() {
             match change {
                 MappingChange::Mapped(range) => self.classifier.map(range),
@@ -283,6 +315,39 @@ impl<'a> Sampler<'a> {
                 }
                 MappingChange::Overrun => self.forget_vanished_mappings(),
             }
+        }
+        for (freed_before, sample) in self.queueing.take() {
+            self.note_frees(freed_before);
+            match sample {
+                Some(sample) => self.note_queued(sample),
+                None => self.dropped += 1,
+            }
+        }
+        self.note_frees(self.watched.newly_freed());
+    }
+
+    fn note_queued(&mut self, queued: QueuedSample) {
+        let QueuedSample { stream, address, entry, next_mean, call: SampledCall { kind, size, .. }, .. } = queued;
+        let (id, scale) = (self.batches.new_id(), self.intervals.queued(stream, size, next_mean));
+        if self.queueing.includes(stream) {
+            self.queueing.set_mean(stream, self.intervals.mean_for_queue(stream));
+        }
+        if !self.watched.adopt(entry, address, SampledBlock { id, stream, scale, size }) {
+            self.intervals.freed(stream, scale * size as f64);
+            self.dropped += 1;
+            return;
+        }
+        let stack = self.queueing.stack_of(queued, &mut self.batches.frames);
+        let origin = Origin::Call { kind, maps_a_file: false };
+        self.batches.allocated(Box::new(Sample { id, range: address..address + size, scale, origin, stack }));
+        if let Some(note) = self.watched.take_if_freed(entry) {
+            self.note_free(note, Vec::new());
+        }
+    }
+
+    fn note_frees(&mut self, list: FreedList) {
+        for note in self.watched.take_freed(list) {
+            self.note_free(note, Vec::new());
         }
     }
 
@@ -313,7 +378,7 @@ impl<'a> Sampler<'a> {
     /// Returns the target's end, if that has come.
     pub fn end_tick(&mut self) -> Option<Ending> {
         let channel = &self.state.channel;
-        self.collect_frees();
+        self.catch_up();
         // In this order, an RSS that is already shrinking for the exit is never taken.
         let rss = self.state.target.process.rss();
         let ending = self.state.ending();
@@ -334,8 +399,16 @@ impl<'a> Sampler<'a> {
         let for_devices = self.devices.end_tick(&mut self.batches, &self.steps, seconds);
         let had_burst =
             self.losses.end_tick(waited, &mut self.watchpoints) | self.steps.end_tick(&mut self.batches, waited);
-        let for_samples = if had_burst { 0.0 } else { waited.as_secs_f64() - for_devices };
+        let for_queue = channel.spent_on_queueing().saturating_sub(self.spent_on_queueing);
+        self.spent_on_queueing += for_queue;
+        let for_samples = if had_burst { 0.0 } else { waited.saturating_sub(for_queue).as_secs_f64() - for_devices };
+        self.intervals.note_queueing_time(for_queue.as_secs_f64());
         self.intervals.advance(seconds, for_samples.max(0.0));
+        if self.needs_waiting_threads() {
+            self.queueing.close()
+        } else {
+            self.queueing.review()
+        }
         let lost_before = self.batches.progress.lost;
         let last_ms = self.batches.progress.elapsed_ms;
         self.batches.progress.elapsed_ms = (now - self.began).as_millis() as u64;
@@ -364,6 +437,8 @@ impl<'a> Sampler<'a> {
     fn renew_countdowns(&mut self, restart: bool) {
         let channel = &self.state.channel;
         let process = &self.state.target.process;
+        // A queued sample that is still in its slot must be weighed by the old interval.
+        self.catch_up();
         let stale = self.intervals.stale_streams();
         if stale.is_empty() && !restart && !self.ticks.is_multiple_of(5 * TICKS_PER_SWEEP) {
             return;
@@ -379,6 +454,7 @@ impl<'a> Sampler<'a> {
                 }
                 (None, None) => channel.set_countdown(process, stream, self.intervals.redraw(stream)),
                 (None, Some(_)) if stale.contains(&stream) => {
+                    self.queueing.set_mean(stream, None);
                     channel.set_countdown(process, stream, self.intervals.next_countdown(stream));
                 }
                 (None, Some(_)) => {}

@@ -81,6 +81,10 @@ impl<'a> Watchpoints<'a> {
         objects.filter(|object| object.age > SAMPLES_UNTIL_SET_UP).count() >= PER_THREAD
     }
 
+    pub fn has_objects(&self) -> bool {
+        self.slots.iter().any(|slot| slot.object.is_some())
+    }
+
     pub fn is_available(&self) -> bool {
         !self.is_refused
     }
@@ -92,7 +96,7 @@ impl<'a> Watchpoints<'a> {
 
     /// Is told of each allocation that a probe reports, by when the earlier ones have become objects.
     pub fn note_allocation(&mut self, batches: &mut BatchBuilder) {
-        if self.slots.iter().any(|slot| slot.object.is_some()) {
+        if self.has_objects() {
             self.release_innocents();
             self.read_hits(batches);
         }

@@ -1,7 +1,7 @@
 //! Follows the libraries that are loaded during a recording. One may bring an interpreter or an allocator.
 //! Also plants again when the program has overwritten a hook.
 
-use super::probing::reason_against_probes;
+use super::probing::clear_for_probes;
 use crate::analysis::units::bytes;
 use crate::capture::loaded_modules::find_python;
 use crate::capture::options::Probing;
@@ -10,6 +10,7 @@ use crate::capture::write::sender::RecordSender;
 use crate::probe::{Hooks, ProbeKind, Probes};
 use crate::recording::{BlindSpot, Unseen};
 use crate::remote::modules::Modules;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 /// CPython chooses its allocator just before it makes its interpreter. Early on, that moment is waited for.
@@ -141,9 +142,9 @@ impl<'a> DlopenWatcher<'a> {
     /// Brings the probes up to date with the list of modules.
     fn extend(&self, probes: &mut Probes) -> anyhow::Result<()> {
         // A filter may have been installed since, by an instruction that no probe sees.
-        if let Some(reason) = reason_against_probes(&self.state.target.process, self.probing, false) {
-            anyhow::bail!(reason);
-        }
+        let clearance = clear_for_probes(&self.state.target.process, self.probing, false);
+        self.state.may_queue.fetch_and(clearance.as_ref().is_ok_and(|it| it.may_queue), Relaxed);
+        clearance.map_err(anyhow::Error::msg)?;
         let loaded = self.state.loaded();
         let outcome = probes.extend(&loaded.modules, loaded.python.as_deref());
         self.state.modules.change(|loaded| loaded.set_probes(probes));

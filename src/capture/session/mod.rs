@@ -20,7 +20,7 @@ use crate::remote::procfs::refusal::Refusal;
 use crate::remote::ptrace::stop::{Blocked, Thread};
 use anyhow::{Context, Result};
 use planted::Planted;
-use probing::{because_of, reason_against_probes};
+use probing::{because_of, clear_for_probes};
 use std::fs::File;
 use std::sync::Arc;
 use std::time::Duration;
@@ -57,9 +57,12 @@ impl Session {
         let rss = process.rss().unwrap_or(0);
         let mappings = process.mappings()?;
         let mut intervals = IntervalController::new();
-        let probes = match reason_against_probes(process, context.options.probing, held.is_some()) {
-            Some(reason) => Err(reason),
-            None => plant_probes(&loaded, &intervals.first_countdowns(), held)?,
+        let clearance = clear_for_probes(process, context.options.probing, held.is_some());
+        // A job that is watched may have no memory to spare for a queue, and is sampled too seldom to need one.
+        let may_queue = clearance.as_ref().is_ok_and(|it| it.may_queue) && context.options.triggers.is_none();
+        let probes = match clearance {
+            Err(reason) => Err(reason),
+            Ok(_) => plant_probes(&loaded, &intervals.first_countdowns(), held)?,
         };
         let channel = match &probes {
             Ok(probes) => {
@@ -79,7 +82,7 @@ impl Session {
             }
         };
         Ok(Planted {
-            state: Arc::new(SessionState::new(loaded, channel, rss, mappings.len())),
+            state: Arc::new(SessionState::new(loaded, channel, rss, mappings.len(), may_queue)),
             classifier: AddressClassifier::new(mappings, process.heap_start(), probes.is_ok()),
             identity,
             held_at_start: Duration::ZERO,

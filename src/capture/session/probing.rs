@@ -6,29 +6,34 @@ use crate::remote::Process;
 use crate::remote::ptrace::seccomp::{self, Verdict};
 use crate::remote::ptrace::stop::{self, Blocked, Obstacles};
 
-/// Completes the sentence "No probes were planted, because …".
-pub fn reason_against_probes(process: &Process, probing: Probing, is_held: bool) -> Option<String> {
+/// What the probes may do in a process.
+pub struct Clearance {
+    pub may_queue: bool,
+}
+
+/// The error completes the sentence "No probes were planted, because …".
+pub fn clear_for_probes(process: &Process, probing: Probing, is_held: bool) -> Result<Clearance, String> {
     if probing == Probing::Never {
-        return Some("--no-probes was given".into());
+        return Err("--no-probes was given".into());
     }
     if process.has_shadow_stack() {
-        return Some("it runs with a shadow stack, which would take them for an attack".into());
+        return Err("it runs with a shadow stack, which would take them for an attack".into());
     }
     // Reading a filter takes a stop.
     if !is_held
         && process.status().is_ok_and(|status| status.number("Seccomp") != 0)
         && let Err(blocked) = Obstacles::new(process).await_clear(stop::PATIENCE_WITH_BLOCKED)
     {
-        return Some(because_of(&blocked));
+        return Err(because_of(&blocked));
     }
     match seccomp::judge(process, &probe::SYSTEM_CALLS, is_held) {
-        Verdict::Forbidden(call) => Some(format!("its seccomp filter forbids {call}")),
-        Verdict::Unknown if probing != Probing::Forced => Some(
+        Verdict::Forbidden(call) => Err(format!("its seccomp filter forbids {call}")),
+        Verdict::Unknown if probing != Probing::Forced => Err(
             "its seccomp filter might kill it for them. Run memattach in the same container, or as root on the host, where it \
              can check the filter. If you know the filter to be a container runtime's default, add --force-probes"
                 .into(),
         ),
-        _ => None,
+        verdict => Ok(Clearance { may_queue: verdict <= Verdict::Allowed }),
     }
 }
 

@@ -3,13 +3,15 @@
 mod device_events;
 mod holds;
 mod mapping_changes;
+mod queue;
 mod ring;
 mod watched;
 
 pub use device_events::{DeviceEvent, DeviceEvents, DeviceOp};
 pub use holds::Hold;
 pub use mapping_changes::{MappingChange, MappingChanges};
-pub use watched::Watched;
+pub use queue::{FrameChain, Permit, Queue, QueuedSample};
+pub use watched::{FreedList, TableEntry, Watched};
 
 use super::ProbeKind;
 use super::layout::{channel::*, mailbox, state};
@@ -49,6 +51,11 @@ impl SampleStream {
     /// Whether it counts what pymalloc hands out.
     pub fn is_of_small_objects(self) -> bool {
         u64::from(self.0) % state::COLUMNS == state::PYTHON_COLUMN
+    }
+
+    /// Whether it counts small Python objects, or heap blocks below 1 KiB.
+    pub fn is_of_small_blocks(self) -> bool {
+        self.is_of_small_objects() || self.has_heap_blocks_of(1, 1)
     }
 
     /// Whether it counts heap blocks of any size between these two.
@@ -233,7 +240,8 @@ impl Channel {
     }
 
     fn mailboxes_in(&self, wanted: impl Fn(u32) -> bool) -> impl Iterator<Item = Mailbox> {
-        let all = (0..MAILBOX_COUNT).map(|index| Mailbox(MAILBOXES + index * mailbox::SIZE));
+        let count = if self.get(CROWDED) == 0 { FEW_MAILBOXES } else { MAILBOX_COUNT };
+        let all = (0..count).map(|index| Mailbox(MAILBOXES + index * mailbox::SIZE));
         all.filter(move |at| wanted(self.words.u32(at.0 + mailbox::STATE).load(SeqCst)))
     }
 
@@ -244,6 +252,7 @@ impl Channel {
     /// Whether a thread waits or is about to.
     pub fn has_callers(&self) -> bool {
         self.mailboxes_in(|state| matches!(state, mailbox::CLAIMED | mailbox::READY)).next().is_some()
+            || self.is_sample_being_queued()
     }
 
     /// Frees the mailboxes of threads that gave up waiting, and counts them.
@@ -335,7 +344,8 @@ mod tests {
     }
                 prop_assert!(MappingChanges::new(&channel).take().len() as u64 <= CHANGE_SLOTS);
                 prop_assert!(DeviceEvents::new(&channel).take().unwrap_or_default().len() as u64 <= DEVICE_SLOTS);
-                prop_assert!(watched.take_freed().is_empty());
+                let list = watched.newly_freed();
+                prop_assert!(watched.take_freed(list).is_empty());
                 prop_assert_eq!(watched.remove(0x7000_0010), Some("block"));
             }
         }

@@ -3,7 +3,7 @@
 use super::Channel;
 use crate::probe::layout::channel::*;
 use crate::remote::memory::shared_words::SharedWords;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
@@ -12,11 +12,26 @@ pub struct Watched<'a, T> {
     words: &'a SharedWords,
     entries: FxHashMap<u64, (u64, T)>,
     filter_counts: FxHashMap<u64, u32>,
+    /// Entries that a probe has made, and that were freed before their samples arrived.
+    freed_early: FxHashSet<u64>,
 }
+
+/// The place at which a probe has put a block into the table.
+#[derive(Clone, Copy)]
+pub struct TableEntry(pub(super) u64);
+
+/// The first link of a list of freed entries.
+#[derive(Clone, Copy)]
+pub struct FreedList(pub(super) u32);
 
 impl<'a, T> Watched<'a, T> {
     pub fn new(channel: &'a Channel) -> Self {
-        Self { words: &channel.words, entries: FxHashMap::default(), filter_counts: FxHashMap::default() }
+        Self {
+            words: &channel.words,
+            entries: FxHashMap::default(),
+            filter_counts: FxHashMap::default(),
+            freed_early: FxHashSet::default(),
+        }
     }
 
     fn window(address: u64) -> Range<u64> {
@@ -30,12 +45,37 @@ impl<'a, T> Watched<'a, T> {
 
     /// False if there is no room.
     pub fn insert(&mut self, address: u64, note: T) -> bool {
-        let Some(index) = Self::window(address).find(|index| !self.entries.contains_key(index)) else { return false };
-        self.entries.insert(index, (address, note));
-        *self.filter_counts.entry(Self::filter_byte(address)).or_default() += 1;
-        self.words.u64(TABLE + 8 * index).store(address, SeqCst);
-        self.words.u8(Self::filter_byte(address)).store(1, SeqCst);
+        let take = |index: &u64| {
+            !self.entries.contains_key(index)
+                && self.words.u64(TABLE + 8 * index).compare_exchange(0, address, SeqCst, SeqCst).is_ok()
+        };
+        let Some(index) = Self::window(address).find(take) else { return false };
+        self.remember(index, address, note);
         true
+    }
+
+    /// Takes over a block that a probe has put into the table. False if that cannot be its entry.
+    pub fn adopt(&mut self, TableEntry(index): TableEntry, address: u64, note: T) -> bool {
+        if !Self::window(address).contains(&index) || self.entries.contains_key(&index) {
+            return false;
+        }
+        self.remember(index, address, note);
+        self.words.u8(Self::filter_byte(address)).fetch_sub(1, SeqCst);
+        true
+    }
+
+    /// The note of a block that was freed before it was adopted.
+    pub fn take_if_freed(&mut self, TableEntry(index): TableEntry) -> Option<T> {
+        self.freed_early.remove(&index).then(|| self.release(index))?
+    }
+
+    fn remember(&mut self, index: u64, address: u64, note: T) {
+        self.entries.insert(index, (address, note));
+        let count = self.filter_counts.entry(Self::filter_byte(address)).or_default();
+        *count += 1;
+        if *count == 1 {
+            self.words.u8(Self::filter_byte(address)).fetch_add(1, SeqCst);
+        }
     }
 
     /// Stops watching the block at `address`, unless a thread is freeing it just now.
@@ -54,21 +94,32 @@ impl<'a, T> Watched<'a, T> {
             Some(count) if *count > 1 => *count -= 1,
             _ => {
                 self.filter_counts.remove(&byte);
-                self.words.u8(byte).store(0, SeqCst);
+                self.words.u8(byte).fetch_sub(1, SeqCst);
             }
         }
         Some(note)
     }
 
-    /// The notes of the blocks freed since the last call.
-    pub fn take_freed(&mut self) -> Vec<T> {
+    fn release(&mut self, index: u64) -> Option<T> {
+        self.words.u64(TABLE + 8 * index).compare_exchange(FREED, 0, SeqCst, SeqCst).ok()?;
+        self.forget(index)
+    }
+
+    /// The frees since the last call, or since the last queued sample, which has those before it.
+    pub fn newly_freed(&self) -> FreedList {
+        FreedList(self.words.u32(FREED_LIST).swap(0, SeqCst))
+    }
+
+    /// The notes of the blocks on a list.
+    pub fn take_freed(&mut self, FreedList(mut link): FreedList) -> Vec<T> {
         let mut freed = Vec::new();
-        let mut link = self.words.u32(FREED_LIST).swap(0, SeqCst);
         // Each step clears an entry, so even a cyclic list ends.
         while let Some(index) = u64::from(link).checked_sub(1).filter(|&index| index < TABLE_ENTRIES) {
             link = self.words.u32(LINKS + 4 * index).swap(0, Relaxed);
-            if self.words.u64(TABLE + 8 * index).compare_exchange(FREED, 0, SeqCst, SeqCst).is_ok() {
-                freed.extend(self.forget(index));
+            if self.entries.contains_key(&index) {
+                freed.extend(self.release(index));
+            } else {
+                self.freed_early.insert(index);
             }
         }
         freed

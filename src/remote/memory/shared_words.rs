@@ -4,7 +4,7 @@
 use memmap2::{MmapOptions, MmapRaw};
 use std::fs::File;
 use std::io;
-use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering::Relaxed};
 
 pub struct SharedWords(MmapRaw);
 
@@ -23,6 +23,17 @@ impl SharedWords {
         let offset = offset as usize;
         assert!(offset.is_multiple_of(size_of::<T>()) && offset < self.0.len(), "offset outside the shared memory");
         self.0.as_mut_ptr().wrapping_add(offset).cast()
+    }
+
+    pub fn copy(&self, offset: u64, length: usize) -> Vec<u8> {
+        let skipped = (offset % 8) as usize;
+        let mut bytes = vec![0; (skipped + length).next_multiple_of(8)];
+        for (word, at) in bytes.as_chunks_mut().0.iter_mut().zip((offset - offset % 8..).step_by(8)) {
+            *word = self.u64(at).load(Relaxed).to_ne_bytes();
+        }
+        bytes.drain(..skipped);
+        bytes.truncate(length);
+        bytes
     }
 
     pub fn u8(&self, offset: u64) -> &AtomicU8 {

@@ -5,8 +5,9 @@ use rustc_hash::FxHashSet;
 use std::fs;
 use std::time::{Duration, Instant};
 
-/// A container may be shown a made-up `/proc/loadavg`, so that is trusted for no longer.
-const LONGEST_TRUST: Duration = Duration::from_secs(1);
+/// A container may be shown a made-up `/proc/loadavg`, so that is trusted for no longer until it has changed.
+const FIRST_TRUST: Duration = Duration::from_secs(1);
+const LONGEST_TRUST: Duration = Duration::from_secs(20);
 
 pub struct ChildScanner {
     ancestor: i32,
@@ -15,6 +16,7 @@ pub struct ChildScanner {
     seen: FxHashSet<i32>,
     /// When they were looked for, and the newest PID just before.
     searched: Option<(Instant, u32)>,
+    first_newest: Option<u32>,
 }
 
 fn newest_pid() -> Option<u32> {
@@ -23,14 +25,21 @@ fn newest_pid() -> Option<u32> {
 
 impl ChildScanner {
     pub fn of(ancestor: i32) -> Self {
-        Self { ancestor, found: Vec::new(), seen: all_pids().into_iter().collect(), searched: None }
+        Self {
+            ancestor,
+            found: Vec::new(),
+            seen: all_pids().into_iter().collect(),
+            searched: None,
+            first_newest: newest_pid(),
+        }
     }
 
     /// May include some that have just ended. The search reads a file for every process on the machine,
     /// so it is skipped while none has been started. `is_orphan` is asked of each new process that is not in the tree.
     pub fn descendants(&mut self, is_orphan: impl Fn(i32) -> bool) -> &[i32] {
         let newest = newest_pid();
-        if self.searched.is_none_or(|(time, pid)| Some(pid) != newest || time.elapsed() > LONGEST_TRUST) {
+        let trust = if newest == self.first_newest { FIRST_TRUST } else { LONGEST_TRUST };
+        if self.searched.is_none_or(|(time, pid)| Some(pid) != newest || time.elapsed() > trust) {
             self.searched = newest.map(|pid| (Instant::now(), pid));
             let all = all_pids();
             let before: FxHashSet<i32> =

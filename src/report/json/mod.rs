@@ -33,6 +33,7 @@ pub fn render(analysis: &Analysis, options: &Options) -> String {
         "whole_stacks": quality.whole_stacks,
         "longest_pause_seconds": seconds(quality.longest_pause_ns),
         "p999_pause_seconds": seconds(quality.usual_pause_ns),
+        "median_pause_seconds": seconds(quality.median_pause_ns),
     });
     let blind_spot = |it: &Limitation| json!({"kind": unseen_name(it.unseen()), "sentence": limitation(analysis, it)});
     text(json!({

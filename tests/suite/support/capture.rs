@@ -73,9 +73,9 @@ impl Recorder {
     }
 
     /// The same for a diagnostic of `-v`, which may have come already.
-    pub fn await_log(&mut self, text: &str) {
-        let has_come = self.said.contains(text) || (&mut self.errors).lines().any(|line| line.unwrap().contains(text));
-        assert!(has_come, "memattach ended without saying {text}");
+    pub fn await_log(&mut self, text: &str) -> String {
+        let mut lines = self.said.lines().map(str::to_owned).chain((&mut self.errors).lines().map(Result::unwrap));
+        lines.find(|line| line.contains(text)).unwrap_or_else(|| panic!("memattach ended without saying {text}"))
     }
 
     pub fn interrupt(self) -> Capture {

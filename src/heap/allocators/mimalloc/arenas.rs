@@ -71,13 +71,18 @@ impl Layout {
 pub fn find<'a>(context: Context<'a>) -> Vec<Box<dyn AllocatorHeap + 'a>> {
     let (memory, resident) = (context.memory, &context.memory.footprint.anonymous);
     let mut window = Window::new(&memory, context.cancellation);
+    let addresses = resident.iter().next().map_or(0, |run| run.start)..ADDRESS_LIMIT;
     let mut heaps = Vec::new();
     for module in possible_owners(memory) {
         let mut starts = Vec::new();
         for variables in module.data_ranges() {
             window.scan(variables, resident, |slot, value| {
                 let is_listed_here = || slot.wrapping_sub(memory.peek(value, ARENA_OWNER)) < OWNER_SIZE;
-                if value.is_multiple_of(SLICE) && value != 0 && resident.contains(value) && is_listed_here() {
+                if value.is_multiple_of(SLICE)
+                    && addresses.contains(&value)
+                    && resident.contains(value)
+                    && is_listed_here()
+                {
                     starts.push(value);
                 }
             });

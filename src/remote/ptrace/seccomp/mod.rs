@@ -17,20 +17,34 @@ pub struct PlannedCall {
     pub name: &'static str,
     pub number: i64,
     pub arguments: [Option<u64>; 6],
+    /// It can be done without. Such calls come last in a list.
+    pub is_optional: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// Best first.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Verdict {
     NoFilter,
     Allowed,
+    AllowedExceptOptional,
+    Unknown,
     /// Names the call.
     Forbidden(String),
-    Unknown,
+}
+
+impl Verdict {
+    fn forbidding(call: &PlannedCall) -> Self {
+        if call.is_optional { Self::AllowedExceptOptional } else { Self::Forbidden(call.name.into()) }
+    }
 }
 
 /// The kernel makes a thread call this after a stop in a timed wait.
-pub const RESTART: PlannedCall =
-    PlannedCall { name: "restart_syscall", number: libc::SYS_restart_syscall, arguments: [None; 6] };
+pub const RESTART: PlannedCall = PlannedCall {
+    name: "restart_syscall",
+    number: libc::SYS_restart_syscall,
+    arguments: [None; 6],
+    is_optional: false,
+};
 /// The hidden command that makes the probes' calls in a child of ours.
 pub const REHEARSAL: &str = "rehearse-probes";
 const MOST_ANCESTORS: usize = 64;
@@ -54,11 +68,17 @@ fn find_verdict(process: &Process, calls: &[PlannedCall], is_held: bool) -> Verd
     } else if filtered.iter().any(|(_, status)| status.number("Seccomp") == libc::SECCOMP_MODE_STRICT) {
         Verdict::Forbidden("nearly every call".into())
     } else if ours.number("Seccomp") == 0 && permission::holds(permission::CAP_SYS_ADMIN) {
-        let mut verdicts = filtered.iter().map(|(tid, _)| read_and_judge(process, *tid, calls, is_held));
-        verdicts.find(|verdict| *verdict != Verdict::Allowed).unwrap_or(Verdict::Allowed)
+        let mut worst = Verdict::Allowed;
+        for (tid, _) in &filtered {
+            worst = worst.max(read_and_judge(process, *tid, calls, is_held));
+            if worst >= Verdict::Unknown {
+                break;
+            }
+        }
+        worst
     } else if filtered.iter().all(|(_, theirs)| share_filters(process, &ours, theirs)) {
         static REHEARSED: OnceLock<Verdict> = OnceLock::new();
-        REHEARSED.get_or_init(rehearse).clone()
+        REHEARSED.get_or_init(|| rehearse(calls)).clone()
     } else {
         Verdict::Unknown
     }
@@ -81,7 +101,7 @@ fn read_and_judge(process: &Process, tid: i32, calls: &[PlannedCall], is_held: b
     match filters {
         Ok(filters) => {
             let forbidden = calls.iter().find(|call| !filters.iter().all(|filter| allows(filter, call)));
-            forbidden.map_or(Verdict::Allowed, |call| Verdict::Forbidden(call.name.into()))
+            forbidden.map_or(Verdict::Allowed, Verdict::forbidding)
         }
         Err(_) if process.thread_status(tid).is_ok_and(|status| !status.is_dead()) => Verdict::Unknown,
         // The thread has ended, and its filter with it.
@@ -105,7 +125,7 @@ fn share_filters(process: &Process, ours: &Status, theirs: &Status) -> bool {
     count(ours) > 0 && count(ours) == count(theirs) && source.is_some_and(|source| count(&source) == count(ours))
 }
 
-fn rehearse() -> Verdict {
+fn rehearse(calls: &[PlannedCall]) -> Verdict {
     let child = Command::new("/proc/self/exe").arg(REHEARSAL).stdin(Stdio::null()).stderr(Stdio::null()).output();
     match child {
         Ok(output) if output.status.success() => Verdict::Allowed,
@@ -113,7 +133,8 @@ fn rehearse() -> Verdict {
         Ok(output) => String::from_utf8_lossy(&output.stdout)
             .lines()
             .last()
-            .map_or(Verdict::Unknown, |call| Verdict::Forbidden(call.into())),
+            .and_then(|name| calls.iter().find(|call| call.name == name))
+            .map_or(Verdict::Unknown, Verdict::forbidding),
         Err(_) => Verdict::Unknown,
     }
 }
