@@ -71,26 +71,25 @@ def accuracy(options: argparse.Namespace, scratch: Path) -> None:
 
 
 def needle(options: argparse.Namespace, scratch: Path) -> None:
-    truth, found = 10 * MIB, []
-    for _ in range(options.runs):
-        with Program([sys.executable, WORKLOADS / "needle.py"]) as program:
-            with memattach(program.pid, scratch / "capture") as capture:
-                made = int(program.ask())
-        summary = capture.summary()
-        site = summary["processes"][0]["live"]["sites"][0]
-        found.append((site["bytes"], site["error"], made, summary["sampling"]["overhead"]))
-    sizes, errors, churn, waits = zip(*found, strict=True)
-    covered = sum(abs(size - truth) <= error for size, error in zip(sizes, errors, strict=True))
-    print("| Churn on the line | Median printed range | Within 20% | Range covers the truth | Time in samples |")
-    print("|---" * 5 + "|")
-    cells = [f"{statistics.mean(churn) / 10 / MIB:.0f} MiB/s", f"±{statistics.median(errors) / truth:.0%}"]
-    cells += [str(sum(abs(size / truth - 1) <= 0.2 for size in sizes)), f"{covered} of {options.runs}"]
-    print("|", " | ".join([*cells, f"{statistics.mean(waits):.1%}"]), "|")
+    truth = 10 * MIB
+    print("| Churn on the line | Median printed range | Range covers the truth | Time in samples |\n|---|---|---|---|")
+    for churn in options.churn:
+        sites, waits = [], []
+        for _ in range(options.runs):
+            with Program([sys.executable, WORKLOADS / "needle.py", str(churn)]) as program:
+                with memattach(program.pid, scratch / "capture") as capture:
+                    program.ask()
+            sites.append(capture.summary()["processes"][0]["live"]["sites"][0])
+            waits.append(capture.summary()["sampling"]["overhead"])
+        covered = sum(abs(site["bytes"] - truth) <= site["error"] for site in sites)
+        cells = [f"{churn} MiB/s", f"±{statistics.median(site['error'] for site in sites) / truth:.0%}"]
+        cells += [f"{covered} of {options.runs}", f"{statistics.mean(waits):.1%}"]
+        print("|", " | ".join(cells), "|", flush=True)
 
 
 def main() -> None:
-    parts = overhead.PARTS | {"main-job": main_job, "accuracy": accuracy, "needle": needle}
-    parts |= looks.PARTS | scaling.PARTS
+    own = {"main-job": main_job, "accuracy": accuracy, "needle": needle}
+    parts = {**overhead.PARTS, **own, **looks.PARTS, **scaling.PARTS}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=list(parts), default=list(parts))
     parser.add_argument("--workloads", nargs="+", choices=overhead.NAMES, default=overhead.NAMES)
@@ -100,6 +99,7 @@ def main() -> None:
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--durations", nargs="+", type=int, default=[60], help="of the main job, in seconds")
     parser.add_argument("--runs", type=int, default=20, help="of each accuracy case")
+    parser.add_argument("--churn", nargs="+", type=int, default=[100, 400], help="beside the needle, in MiB a second")
     options = parser.parse_args()
     print(describe_machine(), end="\n\n")
     with tempfile.TemporaryDirectory() as scratch:

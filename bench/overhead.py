@@ -15,7 +15,7 @@ from typing import Any
 
 from harness import MEMATTACH, WORKLOADS, Program, Twins, heaptrack, memattach, memray, processor_seconds, with_error
 
-NAMES = ["training", "arrays", "objects", "malloc_loop", "workers", "threads", "service"]
+NAMES = ["training", "training_on_one_core", "arrays", "objects", "malloc_loop", "workers", "threads", "service"]
 Peer = Callable[[Program, Path], AbstractContextManager[None]]
 
 

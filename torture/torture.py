@@ -26,7 +26,7 @@ BLOCKED_TRANSFERS = list(itertools.product(TRANSFERS, ["slow", "bursts"]))
 RUNNING_TRANSFERS = list(itertools.product([*TRANSFERS, "zero", "getrandom"], ["fast"]))
 SIGNAL_STATE = ("SigIgn", "SigCgt", "TracerPid")
 # From src/probe/layout.rs: the queue's words in the channel's header, its part at the end, and that without the slots.
-QUEUE_SETTINGS = range(1064, 1120)
+SETTINGS_OFFSET, SETTINGS_SIZE = 1064, 56
 QUEUE_TABLES = 148 << 10
 QUEUE_SIZE = QUEUE_TABLES + (2 << 20)
 
@@ -284,16 +284,12 @@ class Torture:
         start, end = (int(address, 16) for address in channels[0].split()[0].split("-"))
         with open(victim.folder / "mem", "r+b", buffering=0) as memory:
             places = []
-            for part in (
-                range(start + QUEUE_SETTINGS.start, start + QUEUE_SETTINGS.stop),
-                range(end - QUEUE_SIZE, end),
-            ):
-                words = memoryview(os.pread(memory.fileno(), min(len(part), QUEUE_TABLES), part.start)).cast("Q")
-                used = [(part.start + 8 * index, word) for index, word in enumerate(words) if word]
+            for first, length in [(start + SETTINGS_OFFSET, SETTINGS_SIZE), (end - QUEUE_SIZE, QUEUE_TABLES)]:
+                words = memoryview(os.pread(memory.fileno(), length, first)).cast("Q")
+                used = [(first + 8 * index, word) for index, word in enumerate(words) if word]
                 addresses = [(at, word) for at, word in used if word >> 40 and not word >> 47]
-                places += self.random.sample(used, min(2, len(used))) + self.random.sample(
-                    addresses, len(addresses) // 3
-                )
+                places += self.random.sample(used, min(2, len(used)))
+                places += self.random.sample(addresses, len(addresses) // 3)
             for at, word in places:
                 near = word + self.random.randrange(-4096, 4096)
                 changed = self.random.choice([near, near & ~7, self.random.getrandbits(64), 8]) % 2**64

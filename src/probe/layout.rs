@@ -103,9 +103,10 @@ pub mod channel {
     pub const FEW_MAILBOXES: u64 = 8;
 
     /// A byte for each 64 bytes of address, modulo its size: non-zero if a sampled block may start there.
-    /// The recorder adds one for all the blocks that it knows there, and a probe one for each that it queues.
+    /// The recorder adds one for all of its blocks there. A probe adds one for each that it queues, until that is freed.
     /// A finer one would take more of the cache than its fewer false alarms save.
     pub const FILTER: u64 = MAILBOXES + MAILBOX_COUNT * mailbox::SIZE;
+    pub const MOST_QUEUED_IN_FILTER: u64 = 128;
     pub const FILTER_SHIFT: u64 = 6;
     pub const FILTER_SIZE: u64 = 1 << 18;
 
@@ -122,6 +123,8 @@ pub mod channel {
     pub const FREED: u64 = 1;
     /// For each entry, the next on the list of freed ones. As an entry is freed once, the list cannot overflow.
     pub const LINKS: u64 = TABLE + TABLE_ENTRIES * 8;
+    /// Until then, the link of a queued block has this flag, and the number of its byte in the filter.
+    pub const IS_IN_FILTER: u32 = 1 << 30;
 
     /// A slot of either ring starts with its event's number plus one, which is written last.
     /// Changes to the mappings: address, length, and 1 for mapped or 0 for unmapped.

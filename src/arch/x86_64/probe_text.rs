@@ -126,6 +126,8 @@ std::arch::global_asm!(
     FILTER_SIZE = const channel::FILTER_SIZE,
     PERMIT_THREAD_POINTER = const permit::THREAD_POINTER,
     PERMIT_NEEDS_OWN_CODE = const permit::NEEDS_OWN_CODE,
+    IS_IN_FILTER = const channel::IS_IN_FILTER,
+    MOST_QUEUED_IN_FILTER = const channel::MOST_QUEUED_IN_FILTER,
     PERMIT_TID = const permit::TID,
     PERMIT_STACK_TOP = const permit::STACK_TOP,
     PERMIT_THREAD_STATE = const permit::THREAD_STATE,

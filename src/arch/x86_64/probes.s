@@ -619,7 +619,13 @@ retire:
     sub r11, rcx
     sub r11, {TABLE} - 8
     shr r11, 3
-    mov eax, [rcx + {FREED_LIST}]
+    // An address is soon reused, and each free of it would take the slow way until the recorder had looked.
+    mov eax, [rcx + 4 * r11 + {LINKS} - 4]
+    test eax, {IS_IN_FILTER}
+    jz 2f
+    and eax, {FILTER_SIZE} - 1
+    lock dec byte ptr [rcx + rax + {FILTER}]
+2:  mov eax, [rcx + {FREED_LIST}]
 1:  mov [rcx + 4 * r11 + {LINKS} - 4], eax
     lock cmpxchg [rcx + {FREED_LIST}], r11d
     jne 1b

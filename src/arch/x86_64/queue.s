@@ -251,6 +251,11 @@ not_queued:
 // The block may be freed at once, so it enters the table now. If it is there already, the recorder must sort that out.
 watch_block:
     mov rdx, [rsp + BLOCK]
+    mov r9d, edx
+    shr r9d, {FILTER_SHIFT}
+    and r9d, {FILTER_SIZE} - 1
+    cmp byte ptr [r8 + r9 + {FILTER}], {MOST_QUEUED_IN_FILTER}
+    jae give_up_slot
     movabs rcx, {TABLE_HASH}
     imul rcx, rdx
     shr rcx, 64 - {TABLE_BITS}
@@ -272,9 +277,9 @@ give_up_slot:
     mov dword ptr [r8 + 4 * rdi + {SLOT_STATES}], {MAILBOX_FREE}
     xor eax, eax
     jmp 9f
-3:  shr edx, {FILTER_SHIFT}
-    and edx, {FILTER_SIZE} - 1
-    lock inc byte ptr [r8 + rdx + {FILTER}]
+3:  lock inc byte ptr [r8 + r9 + {FILTER}]
+    or r9d, {IS_IN_FILTER}
+    mov [r8 + 4 * rcx + {LINKS}], r9d
     mov [rbx + {SLOT_ENTRY}], rcx
     sub r13, rbx
     sub r13, {SLOT_PIECES}

@@ -7,13 +7,15 @@ use std::time::{Duration, Instant};
 pub struct Hints {
     inbox: Receiver<FaultHint>,
     pub unexplained: u64,
+    /// The most of that since it was last taken.
+    pub highest_unexplained: u64,
     pub copied: u64,
     pub copies_matter: bool,
 }
 
 impl Hints {
     pub fn new(inbox: Receiver<FaultHint>) -> Self {
-        Self { inbox, unexplained: 0, copied: 0, copies_matter: false }
+        Self { inbox, unexplained: 0, highest_unexplained: 0, copied: 0, copies_matter: false }
     }
 
     /// False if the recording is over.
@@ -38,7 +40,10 @@ impl Hints {
 
     fn take(&mut self, hint: FaultHint) -> bool {
         match hint {
-            FaultHint::Unexplained(bytes) => self.unexplained = bytes,
+            FaultHint::Unexplained(bytes) => {
+                self.unexplained = bytes;
+                self.highest_unexplained = self.highest_unexplained.max(bytes);
+            }
             FaultHint::Copied(bytes) => self.copied = bytes,
             FaultHint::CopiesMatter => self.copies_matter = true,
             FaultHint::Stop => return false,

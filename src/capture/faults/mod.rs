@@ -2,6 +2,7 @@
 
 pub mod forks;
 mod hints;
+mod pausing;
 pub mod perf;
 mod polling;
 

@@ -1,6 +1,7 @@
 //! Samples page faults through `perf_event_open`, with a counter for each thread on each processor.
 
 use super::hints::Hints;
+use super::pausing::Pausing;
 use crate::capture::sample::pool::{SamplerPool, pin_to};
 use crate::capture::write::sender::RecordSender;
 use crate::common::locked;
@@ -102,10 +103,22 @@ impl<'a, 'b> PerfSampler<'a, 'b> {
                 let _ = std::thread::Builder::new().spawn_scoped(scope, work);
             }
             let mut last = Instant::now();
+            let mut pausing = Pausing::new();
+            let state = self.pool.state;
+            let switches = || state.target.process.context_switches();
             loop {
-                self.follow_threads();
-                self.fade(std::mem::replace(&mut last, Instant::now()).elapsed());
-                if !hints.sleep(PERIOD) {
+                pausing.note_peak(std::mem::take(&mut hints.highest_unexplained));
+                let may_pause = state.has_probes() && !hints.copies_matter;
+                let goes_on = if may_pause && pausing.is_paused(state.began.elapsed(), hints.unexplained, switches) {
+                    let closed = std::mem::take(&mut *self.sources());
+                    drop(closed);
+                    hints.await_next()
+                } else {
+                    self.follow_threads();
+                    self.fade(std::mem::replace(&mut last, Instant::now()).elapsed());
+                    hints.sleep(PERIOD)
+                };
+                if !goes_on {
                     break drop(open);
                 }
             }
@@ -179,7 +192,7 @@ impl<'a, 'b> PerfSampler<'a, 'b> {
 
 impl FaultSource {
     fn adjust(&mut self, busy_sources: usize) {
-        let wanted = (self.recent * busy_sources.max(1) as f64 / SAMPLES).min(self.recent / 4.0).max(1.0);
+        let wanted = (self.recent * busy_sources.max(1) as f64 / SAMPLES).min(self.recent).max(1.0);
         if !(0.5..2.0).contains(&(wanted / self.period as f64)) {
             // Odd, so as not to fall into step with blocks whose size is a power of two.
             self.period = wanted as u64 | 1;

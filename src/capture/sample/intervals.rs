@@ -15,8 +15,8 @@ const COST_OF_UNQUEUEING: f64 = 4e-6;
 const FIRST_COST_OF_QUEUEING: f64 = 5e-6;
 /// A thread that took longer was stopped or displaced meanwhile.
 const LONGEST_QUEUEING: f64 = 100e-6;
-/// A stream's samples are queued once it has had so many lately, unless too few of the attempts succeed.
-const FEWEST_SAMPLES_FOR_QUEUE: f64 = 4.0;
+/// Samples are queued once the process has had so many lately, unless too few of a stream's attempts succeed.
+const FEWEST_SAMPLES_FOR_QUEUE: f64 = 16.0;
 const ATTEMPTS_ON_TRUST: f64 = 16.0;
 const LEAST_SHARE_QUEUED: f64 = 0.4;
 /// Small blocks that stay may be few among many that go. So a queued stream of them has this many times the budget,
@@ -190,7 +190,7 @@ impl IntervalController {
     pub fn mean_for_queue(&self, stream: SampleStream) -> Option<u64> {
         let statistics = self.streams.get(&stream)?;
         let attempts = statistics.queued + statistics.not_queued;
-        let is_worthwhile = statistics.samples >= FEWEST_SAMPLES_FOR_QUEUE
+        let is_worthwhile = self.samples + self.new_samples + self.queued >= FEWEST_SAMPLES_FOR_QUEUE
             && (attempts < ATTEMPTS_ON_TRUST || statistics.queued >= LEAST_SHARE_QUEUED * attempts);
         let interval = self.wanted_interval(statistics);
         // A stream's blocks differ by a factor of four, and the largest must not be among those that are all sampled.

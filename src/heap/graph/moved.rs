@@ -3,8 +3,10 @@
 
 use super::Graph;
 use crate::heap::blocks::BlockId;
+use crate::heap::objects::header::reference_count;
 use crate::heap::objects::{Contents, Object, ObjectPart, Shape, Span, Storage};
 use crate::pyframes::layout::fixed::{WORD, body};
+use crate::remote::Memory;
 use crate::remote::memory::Window;
 use crate::remote::memory::ranges::Ranges;
 use crate::remote::memory::word;
@@ -23,6 +25,8 @@ impl Graph<'_> {
         // The new blocks may lie in memory that is newer than what we know to be resident.
         let mut tables = Window::new(&self.reader().modules.subject, self.cancellation);
         let head_size = layout.header() + body::LIST_END.max(body::DICT_END).max(body::SET_TABLE + WORD);
+        // A container that is freed while it is read may seem to have any size.
+        let mut bytes_left = self.footprint().anonymous.total();
         for run in self.cancellation.cut(&self.blocks.runs) {
             for id in run.ids() {
                 let Some(class) = self.type_of(id) else { continue };
@@ -31,13 +35,15 @@ impl Graph<'_> {
                 }
                 let address = self.address_in(run, id);
                 let head = containers.get(address..address + head_size, run.end());
-                if word(head, layout.object_type) != class.address {
+                if word(head, layout.object_type) != class.address || reference_count(layout, head).is_none() {
                     continue;
                 }
                 let object = Object { layout, class, address, lead: &[], head, block_end: None };
                 object.each_part(self.memory, |part| {
                     let ObjectPart::Storage(storage) = part else { return };
                     let Some(span) = self.entries_if_moved(id, &storage) else { return };
+                    let Some(left) = bytes_left.checked_sub(span.range.end - span.range.start) else { return };
+                    bytes_left = left;
                     let readable = Ranges::from_iter([span.range.clone()]).without(&self.footprint().swapped);
                     tables.scan(span.range.clone(), &readable, |slot, value| {
                         if span.reference(slot, value).is_some()
@@ -69,7 +75,10 @@ impl Graph<'_> {
         if maps::find(&self.footprint().mappings, storage.address).is_some_and(|mapping| !mapping.is_anonymous()) {
             return None;
         }
-        let span = storage.entries(&self.reader().modules.subject, self.layout())?;
-        Some(span.up_to(span.range.start + LARGEST_TABLE))
+        let subject = &self.reader().modules.subject;
+        let span = storage.entries(subject, self.layout())?;
+        // If the container has moved on, what was just read there is another block's.
+        let is_current = storage.slot.is_none_or(|slot| subject.peek(slot, 0) == storage.address);
+        is_current.then(|| span.up_to(span.range.start + LARGEST_TABLE))
     }
 }

@@ -10,10 +10,17 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 /// The sampled heap blocks whose `free` the probes look out for, each with a note of the caller's.
 pub struct Watched<'a, T> {
     words: &'a SharedWords,
-    entries: FxHashMap<u64, (u64, T)>,
+    entries: FxHashMap<u64, Entry<T>>,
     filter_counts: FxHashMap<u64, u32>,
     /// Entries that a probe has made, and that were freed before their samples arrived.
     freed_early: FxHashSet<u64>,
+}
+
+struct Entry<T> {
+    address: u64,
+    note: T,
+    /// The probes count such a block in the filter themselves.
+    is_queued: bool,
 }
 
 /// The place at which a probe has put a block into the table.
@@ -50,7 +57,13 @@ impl<'a, T> Watched<'a, T> {
                 && self.words.u64(TABLE + 8 * index).compare_exchange(0, address, SeqCst, SeqCst).is_ok()
         };
         let Some(index) = Self::window(address).find(take) else { return false };
-        self.remember(index, address, note);
+        self.words.u32(LINKS + 4 * index).store(0, SeqCst);
+        self.entries.insert(index, Entry { address, note, is_queued: false });
+        let count = self.filter_counts.entry(Self::filter_byte(address)).or_default();
+        *count += 1;
+        if *count == 1 {
+            self.words.u8(Self::filter_byte(address)).fetch_add(1, SeqCst);
+        }
         true
     }
 
@@ -59,8 +72,7 @@ impl<'a, T> Watched<'a, T> {
         if !Self::window(address).contains(&index) || self.entries.contains_key(&index) {
             return false;
         }
-        self.remember(index, address, note);
-        self.words.u8(Self::filter_byte(address)).fetch_sub(1, SeqCst);
+        self.entries.insert(index, Entry { address, note, is_queued: true });
         true
     }
 
@@ -69,26 +81,24 @@ impl<'a, T> Watched<'a, T> {
         self.freed_early.remove(&index).then(|| self.release(index))?
     }
 
-    fn remember(&mut self, index: u64, address: u64, note: T) {
-        self.entries.insert(index, (address, note));
-        let count = self.filter_counts.entry(Self::filter_byte(address)).or_default();
-        *count += 1;
-        if *count == 1 {
-            self.words.u8(Self::filter_byte(address)).fetch_add(1, SeqCst);
-        }
-    }
-
     /// Stops watching the block at `address`, unless a thread is freeing it just now.
     pub fn remove(&mut self, address: u64) -> Option<T> {
         let take = |&index: &u64| {
-            self.entries.get(&index).is_some_and(|&(watched, _)| watched == address)
+            self.entries.get(&index).is_some_and(|entry| entry.address == address)
                 && self.words.u64(TABLE + 8 * index).compare_exchange(address, 0, SeqCst, SeqCst).is_ok()
         };
-        self.forget(Self::window(address).find(take)?)
+        let index = Self::window(address).find(take)?;
+        if self.entries[&index].is_queued {
+            self.words.u8(Self::filter_byte(address)).fetch_sub(1, SeqCst);
+        }
+        self.forget(index)
     }
 
     fn forget(&mut self, index: u64) -> Option<T> {
-        let (address, note) = self.entries.remove(&index)?;
+        let Entry { address, note, is_queued } = self.entries.remove(&index)?;
+        if is_queued {
+            return Some(note);
+        }
         let byte = Self::filter_byte(address);
         match self.filter_counts.get_mut(&byte) {
             Some(count) if *count > 1 => *count -= 1,

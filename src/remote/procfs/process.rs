@@ -129,6 +129,12 @@ impl Process {
         Status::read(format!("/proc/{}/task/{tid}", self.pid))
     }
 
+    /// How often its present threads have given up their processors.
+    pub fn context_switches(&self) -> u64 {
+        let of_thread = |tid| self.thread_status(tid).ok()?.get("voluntary_ctxt_switches").parse::<u64>().ok();
+        self.threads().into_iter().filter_map(of_thread).sum()
+    }
+
     pub fn threads(&self) -> Vec<i32> {
         thread_ids(self.pid)
     }
