@@ -29,7 +29,9 @@ const FINEST_INTERVAL: f64 = 65536.0;
 const MOST_STOOD_FOR: f64 = 1e12;
 /// Each stream keeps about this many live samples, so what it holds is known to about ±9%.
 const SAMPLES_PER_HOLDING: f64 = 256.0;
-/// The same for the whole process, which bounds the table of live samples.
+/// Where more streams than this are busy, they share those samples: each thread's temporaries seem to survive at first.
+const MOST_FAVOURED_STREAMS: f64 = 32.0;
+/// The live samples of the whole process, which bounds the table of live samples.
 const SAMPLES_IN_ALL: f64 = 4096.0;
 /// One such block may be most of a process, and filling it takes far longer than a sample. A stream of them gets so
 /// many samples a second, whatever has been spent.
@@ -91,6 +93,7 @@ pub struct IntervalController {
     lately_spent: f64,
     /// Samples a second for each busy stream.
     fair_rate: f64,
+    busy_streams: f64,
     boost: f64,
     /// The share of wall time that samples may take here.
     budget: f64,
@@ -114,6 +117,7 @@ impl IntervalController {
             credit: MOST_CREDIT,
             lately_spent: 0.0,
             fair_rate: 20.0,
+            busy_streams: 1.0,
             boost: 1.0,
             budget: BUDGET,
             random: fastrand::Rng::new(),
@@ -251,8 +255,9 @@ impl IntervalController {
         let share_of = |held: f64| held / (held + statistics.freed).max(1.0);
         // A holding that has just been released is no churn, and may well be built again.
         let survival = share_of(survived).max(0.5 * share_of(statistics.high_water));
+        let for_survivors = SAMPLES_PER_HOLDING * survival * (MOST_FAVOURED_STREAMS / self.busy_streams).min(1.0);
         // A new stream starts with a little allowance, so that a short burst is seen.
-        let allowance = self.rate_for(statistics) * (statistics.seconds + 0.25) + SAMPLES_PER_HOLDING * survival;
+        let allowance = self.rate_for(statistics) * (statistics.seconds + 0.25) + for_survivors;
         let widening = (self.overdraft() / DEBT_PER_DOUBLING).exp2();
         // However dear samples are on a busy machine, the whole process gets as many as one stream otherwise does.
         let for_holding = (statistics.held / SAMPLES_PER_HOLDING).max(FINEST_INTERVAL) * widening;
@@ -335,9 +340,9 @@ impl IntervalController {
         // Quiet streams leave what they do not use to the busy ones.
         let claim =
             |it: &StreamStatistics| (it.samples * self.boost / (it.seconds + 0.25) / self.rate_for(it)).min(1.0);
-        let claims: f64 = self.streams.values().map(claim).sum();
+        self.busy_streams = self.streams.values().map(claim).sum::<f64>().max(1.0);
         let thrift = (self.credit / DEBT_PER_DOUBLING).exp2().clamp(0.3, 1.0);
-        self.fair_rate = thrift * self.budget / self.cost_of_waiting() / claims.max(1.0);
+        self.fair_rate = thrift * self.budget / self.cost_of_waiting() / self.busy_streams;
     }
 
     fn follow_floors(&mut self, elapsed: f64) {
