@@ -186,6 +186,9 @@ fn follow(
                     libc::SYS_memfd_create if result < 0 => file = Err(failure("memfd_create")),
                     libc::SYS_memfd_create => file = fill(process, result, script, first_step),
                     _ if result == -i64::from(libc::EEXIST) => file = Err(AddressTaken.into()),
+                    libc::SYS_mmap if result == -i64::from(libc::EAGAIN) => {
+                        file = Err(anyhow!("too little is left under its limit on locked memory (ulimit -l)"));
+                    }
                     _ if result < 0 => file = Err(failure("mapping memory")),
                     libc::SYS_mmap if script.steps.get(*done).is_none_or(|step| step.arguments[0] != result as u64) => {
                         file = Err(anyhow!("this kernel is too old; memattach needs Linux 4.17"));

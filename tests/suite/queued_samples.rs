@@ -5,14 +5,25 @@ use serde_json::Value;
 use std::path::Path;
 use std::process::Command;
 
-/// Returns the share of the samples that were queued.
-pub fn check_churn(command: &mut Command) -> f64 {
+pub struct Churn {
+    capture: Capture,
+    routes: Value,
+    pub share_queued: f64,
+}
+
+pub fn record_churn(command: &mut Command) -> Churn {
     let mut program = Program::start(command.arg(fixture("churn.py")));
     let mut recorder = Recorder::start(memattach().args([&program.pid.to_string(), "--no-account", "-v"]));
     let routes: Value = serde_json::from_str(&program.ask("go")).unwrap();
     recorder.signal(nix::sys::signal::Signal::SIGINT);
     let log = recorder.await_log("samples were queued");
-    let capture = recorder.finish();
+    let numbers: Vec<f64> = log.rsplit(':').next().unwrap().split(' ').filter_map(|word| word.parse().ok()).collect();
+    Churn { capture: recorder.finish(), routes, share_queued: numbers[0] / numbers[1] }
+}
+
+fn check_interpreter(python: &Path) {
+    let Churn { capture, routes, share_queued } = record_churn(&mut Command::new(python));
+    assert!(share_queued > 0.5, "{python:?} queued {share_queued} of its samples");
     assert_eq!((capture.warnings().as_str(), capture.summary["sampling"]["lost"].as_u64()), ("[]", Some(0)));
     assert_eq!(capture.summary["sampling"]["whole_stacks"], 1.0);
 
@@ -48,14 +59,6 @@ pub fn check_churn(command: &mut Command) -> f64 {
         let (name, place) = frame.split_once(" (").unwrap();
         assert!(place.starts_with(&format!("{name}.py:")), "{frame}");
     }
-
-    let numbers: Vec<f64> = log.rsplit(':').next().unwrap().split(' ').filter_map(|word| word.parse().ok()).collect();
-    numbers[0] / numbers[1]
-}
-
-fn check_interpreter(python: &Path) {
-    let share = check_churn(&mut Command::new(python));
-    assert!(share > 0.5, "{python:?} queued {share} of its samples");
 }
 
 #[test]

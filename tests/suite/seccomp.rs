@@ -66,7 +66,8 @@ fn samples_wait_where_a_filter_would_kill_for_queueing_them() {
         return skip("reading a seccomp filter takes CAP_SYS_ADMIN");
     }
     let setup = Setup::new();
-    let queued_under = |filter| crate::queued_samples::check_churn(setup.under(filter).arg(python("3.12")));
+    let queued_under =
+        |filter| crate::queued_samples::record_churn(setup.under(filter).arg(python("3.12"))).share_queued;
     assert_eq!(queued_under(["kill", "process_vm_readv"]), 0.0);
     assert!(queued_under(LIKE_DOCKER) > 0.5);
 }
