@@ -116,6 +116,15 @@ impl Graph<'_> {
         self.heaps.heap_of(run).is_some_and(|heap| heap.has_freed(&alone, &|at| memory.peek(at, 0)))
     }
 
+    /// Whether there is an object at this address now, in a block that the graph has as something else.
+    pub fn is_reused_for_object(&self, address: u64) -> bool {
+        let Some((id, _)) = self.blocks.find(address).filter(|_| address.is_multiple_of(WORD)) else { return false };
+        let head = LiveObjectReader(self).head(address);
+        let class = self.known_types.get(&word(&head, self.layout().object_type)).copied().flatten();
+        reference_count(self.layout(), &head).is_some()
+            && class.is_some_and(|it| self.kind(id) != BlockKind::Object(it))
+    }
+
     /// The object at this address as it is now, or else, if `wants_native`, the native block.
     pub fn read_new_block(&self, address: u64, wants_native: bool) -> Option<NewBlock> {
         let memory = LiveObjectReader(self);

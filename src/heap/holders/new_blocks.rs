@@ -10,6 +10,7 @@ use rustc_hash::FxHashSet;
 /// The budget for one account, in blocks read. So many pointers count as one more.
 const MOST_READS: usize = 100_000;
 const POINTERS_PER_READ: usize = 256;
+const MOST_POINTERS_IN_LINK: usize = 16;
 /// What one round claims may have such pointers of its own.
 const MOST_ROUNDS: usize = 3;
 
@@ -107,8 +108,11 @@ impl NewBlocks {
             let Some(block) = graph.read_new_block(address, wants_native) else { continue };
             first_kind.get_or_insert(block.kind);
             self.reads_left = self.reads_left.saturating_sub(block.pointers.len() / POINTERS_PER_READ);
+            let may_be_link = block.kind != BlockKind::Raw && block.pointers.len() <= MOST_POINTERS_IN_LINK;
             for pointer in block.pointers {
                 match graph.resolve(pointer).or_else(|| graph.resolve_interior(pointer)) {
+                    // The first new links of a chain take the blocks of what were temporaries when the graph was read.
+                    _ if may_be_link && graph.is_reused_for_object(pointer) => pending.push(pointer),
                     Some(id) if block.kind == BlockKind::Raw && graph.is_from_malloc(id) && graph.is_replaced(id) => {
                         pending.push(pointer)
                     }
