@@ -14,12 +14,19 @@ from harness import MEMATTACH, WORKLOADS, Program, memattach, private_bytes
 
 MIB = 1 << 20
 # For stacks, these are seconds of allocating by ever new routes.
-SIZES = {"threads": (50, 500), "processes": (5, 50), "stacks": (10, 100)}
+SIZES = {"threads": (50, 500), "processes": (5, 50), "stacks": (16, 400)}
 
 
 def time_of_children() -> float:
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     return usage.ru_utime + usage.ru_stime
+
+
+def await_probes_in_children(pid: str) -> None:
+    """memattach leaves a child alone until it has lived for a moment."""
+    children = subprocess.run(["pgrep", "--parent", pid], capture_output=True, text=True).stdout.split()
+    while not all("memfd:memattach" in Path(f"/proc/{child}/maps").read_text() for child in children):
+        time.sleep(0.05)
 
 
 def scaling(_: Namespace, scratch: Path) -> None:
@@ -29,6 +36,7 @@ def scaling(_: Namespace, scratch: Path) -> None:
             with Program([sys.executable, WORKLOADS / "many.py", kind, str(size)]) as program:
                 before = time_of_children()
                 with memattach(program.pid, scratch / "capture") as capture:
+                    await_probes_in_children(program.pid)
                     program.ask()
                     ended, most = time.perf_counter(), 0
                     capture.process.send_signal(signal.SIGINT)
