@@ -11,6 +11,7 @@ from pathlib import Path
 
 import looks
 import overhead
+import package
 import scaling
 from harness import (
     WORKLOADS,
@@ -89,7 +90,7 @@ def needle(options: argparse.Namespace, scratch: Path) -> None:
 
 def main() -> None:
     own = {"main-job": main_job, "accuracy": accuracy, "needle": needle}
-    parts = {**overhead.PARTS, **own, **looks.PARTS, **scaling.PARTS}
+    parts = {**overhead.PARTS, **own, **looks.PARTS, **scaling.PARTS, **package.PARTS}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=list(parts), default=list(parts))
     parser.add_argument("--workloads", nargs="+", choices=overhead.NAMES, default=overhead.NAMES)

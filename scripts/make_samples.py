@@ -267,9 +267,14 @@ def cuda_oom() -> None:
     watcher.interrupt()
 
 
+def sections() -> None:
+    run(MEMATTACH, "run", "-o", "capture", "--", PYTHON, "package/sections.py", env={"PYTHONPATH": str(JOB / "python")})
+
+
 SCENARIOS: list[Callable[[], None]] = [
     *(gap, killed_recorder, takeover, seccomp, page_faults, processes, signalled, watch, inspection, core),
     *(gpu_leak, gpu_killed_recorder, gpu_streams, gpu_driver, gpu_refusal, cuda_oom, oom_kill, long, crowd, training),
+    sections,
 ]
 
 
@@ -279,6 +284,7 @@ def prepare_job_folder(memattach: Path) -> None:
     run("mount", "-t", "tmpfs", "tmpfs", str(JOB))
     shutil.copytree(ROOT / "fixtures/programs", JOB, dirs_exist_ok=True)
     shutil.copytree(ROOT / "fixtures/cuda-sim", JOB / "cuda-sim")
+    shutil.copytree(ROOT / "python", JOB / "python")
     (JOB / "env").mkdir()
     run("mount", "--bind", "-o", "ro", str(ROOT / "target/env"), str(JOB / "env"))
     run("strip", "-g", str(memattach), "-o", MEMATTACH)

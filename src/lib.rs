@@ -13,6 +13,7 @@ mod cli;
 mod common;
 mod cuda;
 mod heap;
+mod import;
 mod interruption;
 mod phase;
 mod probe;

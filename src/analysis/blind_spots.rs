@@ -31,7 +31,7 @@ impl Analysis<'_> {
         let of_accounts = processes.iter().flat_map(|process| &process.account).flat_map(|it| &it.blind_spots);
         let noted = self.recording.blind_spots.iter().chain(of_accounts);
         let mut limitations: Vec<Limitation> = noted.cloned().map(Limitation::Noted).collect();
-        if !self.is_of_devices() {
+        if !self.is_of_devices() && !self.is_imported() {
             limitations.extend((0..processes.len()).find_map(|number| self.unexplained_rise(number)));
         }
         limitations.extend(processes.iter().find_map(long_gaps));

@@ -2,8 +2,8 @@
 
 use super::blind_spots::Limitation;
 use super::diff::{Change, Comparison};
-use super::{Amount, Analysis, Finding, FindingKind, Selection, Site};
-use crate::recording::{Process, Recording, Unseen};
+use super::{Amount, Analysis, Figure, Finding, FindingKind, Selection, Site};
+use crate::recording::{Process, Recording, Section, Unseen, WarningKind};
 
 /// A holder is blamed for a peak in place of a line that has less than this share of its size.
 const OLD_HOLDER_SHARE: f64 = 0.1;
@@ -26,6 +26,8 @@ pub struct Budgets<'a> {
     pub kinds: &'a [FindingKind],
     /// With the share by which a peak may be above its own.
     pub baseline: Option<(&'a Analyses<'a>, f64)>,
+    /// The peak, the growth and the baseline are then those of the sections with this name.
+    pub section: Option<&'a str>,
 }
 
 /// A capture's host memory, and its GPUs if it has any.
@@ -62,6 +64,13 @@ pub enum BudgetResult<'a> {
         allowed: f64,
         culprit: Option<Change>,
     },
+    /// The one that fares worst of the sections with the name.
+    OfSection {
+        process: usize,
+        section: &'a Section,
+        figure: Figure,
+        most: u64,
+    },
     Found(&'a Finding),
     NotFound(Vec<Limitation>),
     Unknown(Missing),
@@ -84,6 +93,10 @@ pub enum Missing {
     Gpu,
     CudaAllocator,
     Allocations(Limitation),
+    Section(String),
+    /// PyTorch's snapshot knows nothing of the host, and of the peak only what its trace shows.
+    Host,
+    WholeTrace,
 }
 
 impl Outcome<'_> {
@@ -92,6 +105,7 @@ impl Outcome<'_> {
         match self.result {
             BudgetResult::Size { size, most, .. } => Some(size <= most),
             BudgetResult::Compared { before, after, allowed, .. } => Some(after <= before * (1.0 + allowed)),
+            BudgetResult::OfSection { section, figure, most, .. } => section.is_within(figure, most).ok(),
             BudgetResult::Found(_) => Some(false),
             BudgetResult::NotFound(_) => Some(true),
             BudgetResult::Unknown(_) => None,
@@ -109,13 +123,19 @@ impl<'a> Budgets<'a> {
         };
         let mut outcomes = Vec::new();
         if let Some(most) = self.peak {
-            outcomes.push(on_host(Budget::Peak, check_size(host, most, Process::peak, Selection::PEAK)));
+            let result = match self.section {
+                Some(name) => check_section(host, name, Figure::Peak, most),
+                None if host.is_imported() => BudgetResult::Unknown(Missing::Host),
+                None => check_size(host, most, Process::peak, Selection::PEAK),
+            };
+            outcomes.push(on_host(Budget::Peak, result));
         }
         if let Some(most) = self.growth {
-            let result = if host.recording.was_recorded() {
-                check_size(host, most, growth, Selection::LIVE)
-            } else {
-                BudgetResult::Unknown(Missing::Recording)
+            let result = match self.section {
+                Some(name) => check_section(host, name, Figure::Growth, most),
+                None if host.is_imported() => BudgetResult::Unknown(Missing::Host),
+                None if host.recording.was_recorded() => check_size(host, most, growth, Selection::LIVE),
+                None => BudgetResult::Unknown(Missing::Recording),
             };
             outcomes.push(on_host(Budget::Growth, result));
         }
@@ -126,8 +146,18 @@ impl<'a> Budgets<'a> {
             outcomes.push(on_host(Budget::FailOn(kind), look_for(host, kind)));
         }
         if let Some((baseline, allowed)) = self.baseline {
-            outcomes.push(on_host(Budget::Baseline, compare(&baseline.host, host, allowed)));
-            if let Some(before) = &baseline.devices {
+            let lacks_host = host.is_imported() || baseline.host.is_imported();
+            match self.section {
+                Some(name) => {
+                    outcomes.push(on_host(Budget::Baseline, compare_sections(&baseline.host, host, name, allowed)))
+                }
+                None if !lacks_host => outcomes.push(on_host(Budget::Baseline, compare(&baseline.host, host, allowed))),
+                None if baseline.devices.is_none() => {
+                    outcomes.push(on_host(Budget::Baseline, BudgetResult::Unknown(Missing::Host)))
+                }
+                None => {}
+            }
+            if let Some(before) = baseline.devices.as_ref().filter(|_| self.section.is_none()) {
                 outcomes.push(on_devices(Budget::CudaBaseline, &|after| compare(before, after, allowed)));
             }
         }
@@ -136,8 +166,41 @@ impl<'a> Budgets<'a> {
                 outcome.result = BudgetResult::Unknown(Missing::Ending);
             }
         }
+        if [WarningKind::NoTrace, WarningKind::WrappedTrace].iter().any(|&kind| host.recording.warnings.has(kind)) {
+            let is_of_peak = |outcome: &Outcome| matches!(outcome.budget, Budget::CudaPeak | Budget::CudaBaseline);
+            for outcome in outcomes.iter_mut().filter(|outcome| is_of_peak(outcome) && outcome.is_kept() == Some(true))
+            {
+                outcome.result = BudgetResult::Unknown(Missing::WholeTrace);
+            }
+        }
         outcomes
     }
+}
+
+fn sections_named<'a>(analysis: &'a Analysis, name: &str, figure: Figure) -> Vec<(usize, &'a Section)> {
+    analysis.ranked_sections(figure).into_iter().filter(|(_, section)| section.name == name).collect()
+}
+
+fn check_section<'a>(analysis: &'a Analysis, name: &str, figure: Figure, most: u64) -> BudgetResult<'a> {
+    let severity = |(_, section): &(usize, &Section)| match section.is_within(figure, most) {
+        Ok(false) => 0,
+        Err(_) => 1,
+        Ok(true) => 2,
+    };
+    match sections_named(analysis, name, figure).into_iter().min_by_key(severity) {
+        Some((process, section)) => BudgetResult::OfSection { process, section, figure, most },
+        None => BudgetResult::Unknown(Missing::Section(name.into())),
+    }
+}
+
+fn compare_sections<'a>(before: &Analysis, after: &Analysis, name: &str, allowed: f64) -> BudgetResult<'a> {
+    let peak = |side| Some(sections_named(side, name, Figure::Peak).first()?.1.amount(Figure::Peak));
+    let Some((before, after)) = peak(before).zip(peak(after)) else {
+        return BudgetResult::Unknown(Missing::Section(name.into()));
+    };
+    // Both are estimates, and a rise within their ranges may be chance.
+    let allowed = allowed + [before, after].into_iter().sum::<Amount>().error() / before.bytes.max(1.0);
+    BudgetResult::Compared { before: before.bytes, after: after.bytes, allowed, culprit: None }
 }
 
 /// In a process that was recorded from its first instruction, start-up is no growth, so only the second half counts.
@@ -191,6 +254,12 @@ fn look_for<'a>(analysis: &'a Analysis, kind: FindingKind) -> BudgetResult<'a> {
     };
     if let Some(finding) = analysis.findings.iter().find(counts) {
         return BudgetResult::Found(finding);
+    }
+    if analysis.is_imported() && !matches!(kind, Oom | Growth | Spike | CudaFragmentation) {
+        return BudgetResult::Unknown(Missing::Host);
+    }
+    if analysis.recording.warnings.has(WarningKind::NoTrace) && kind != CudaFragmentation {
+        return BudgetResult::Unknown(Missing::WholeTrace);
     }
     let mut accounts = analysis.recording.processes.iter().flat_map(|process| &process.account);
     let (is_captured, needed) = match kind {

@@ -115,8 +115,10 @@ impl Process {
     fn on_device(&self, index: DeviceIndex) -> Self {
         let (device, name) = (self.devices.get(&index).cloned().unwrap_or_default(), format!("cuda:{index}"));
         let (levels, accounted) = (device.history.timeline.buckets(), self.device_account(index));
+        // PyTorch's snapshot ends with an exact state, and its last interval may be all of its trace.
         let rss_end = levels
             .last()
+            .filter(|_| !self.is_imported())
             .map(|(_, it)| it.rss.low)
             .or(accounted.map(|it| it.allocated().saturating_add(it.other)))
             .unwrap_or(0);

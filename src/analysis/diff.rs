@@ -2,7 +2,7 @@
 
 use super::call_tree::TreeBuilder;
 use super::names::file_name;
-use super::{Amount, Analysis, Selection, Shown, Tree};
+use super::{Amount, Analysis, Figure, Selection, Shown, Tree};
 use crate::recording::{Account, FrameId, Process, Recording};
 use std::collections::BTreeMap;
 
@@ -27,6 +27,8 @@ pub enum Grouping {
     Holder,
     Type,
     Tensor,
+    /// The highest peak of each name.
+    Section,
 }
 
 impl Grouping {
@@ -36,6 +38,7 @@ impl Grouping {
             Self::Holder => "holder",
             Self::Type => "type",
             Self::Tensor => "tensor",
+            Self::Section => "section",
         }
     }
 }
@@ -116,6 +119,14 @@ fn tensors(account: &Account) -> Vec<(String, u64)> {
     account.tensors.iter().map(|tensor| (format!("{} ({})", tensor.name, tensor.device), tensor.bytes)).collect()
 }
 
+fn sections(analysis: &Analysis) -> Vec<Entry> {
+    let mut highest = BTreeMap::new();
+    for (_, section) in analysis.ranked_sections(Figure::Peak) {
+        highest.entry(section.name.clone()).or_insert(section.amount(Figure::Peak));
+    }
+    highest.into_iter().map(|(name, peak)| (name.clone(), Change { name, source: None, sides: [peak; 2] })).collect()
+}
+
 impl<'a> Comparison<'a> {
     pub fn new(sides: [&'a Analysis<'a>; 2], wanted: &Selection) -> Self {
         let processes = |side: &'a Analysis| side.recording.processes.iter();
@@ -148,6 +159,10 @@ impl<'a> Comparison<'a> {
                 groups.push((key, compare(sides.map(|side| accounts(side).flat_map(list).map(entry).collect()))));
             }
         }
+        let of_sections = sides.map(sections);
+        if of_sections.iter().all(|side| !side.is_empty()) {
+            groups.push((Grouping::Section, compare(of_sections)));
+        }
         let total = |figure: fn(&Process) -> u64| Change {
             sides: sides.map(|side| Amount::from(processes(side).map(figure).max().unwrap_or(0) as f64)),
             ..Change::default()
@@ -177,6 +192,7 @@ impl<'a> Comparison<'a> {
         self.groups
             .iter()
             .take(2)
+            .filter(|(grouping, _)| *grouping != Grouping::Section)
             .find_map(|(_, changes)| changes.iter().find(|change| change.direction() == Direction::Grew))
     }
 

@@ -19,6 +19,7 @@ mod processes;
 mod quality;
 mod resolution;
 mod rules;
+mod sections;
 mod sites;
 #[cfg(test)]
 mod tests;
@@ -36,12 +37,14 @@ pub use call_tree::{Shown, Tree};
 pub use devices::Memory;
 pub use diff::{Change, Comparison, Direction, Grouping};
 pub use evidence::holders::HolderEvidence;
+pub use evidence::holders::holder_of;
 pub use evidence::rise::{NoRise, Rise};
 pub use findings::{Finding, FindingKind};
 pub use labels::{Label, Role};
 pub use listing::Row;
 pub use processes::{Duty, OddRank};
 pub use quality::Quality;
+pub use sections::{Doubt, Figure, SectionLines};
 pub use sites::Site;
 pub use timeline::{Clock, Level, Rates};
 pub use training::{LayerRow, Remedy, Saving, TrainingView};
@@ -114,6 +117,11 @@ impl<'a> Analysis<'a> {
 
     pub fn is_of_devices(&self) -> bool {
         is_of_devices(self.recording)
+    }
+
+    /// Whether any of it is from PyTorch's own snapshot.
+    pub fn is_imported(&self) -> bool {
+        self.recording.is_imported()
     }
 
     /// An inspection or a core has no allocation stacks, so its holders stand in for the default view.

@@ -7,12 +7,24 @@ use crate::recording::Process;
 /// Recordings that end within this time of each other have ended together.
 const SAME_END_MS: u64 = 1000;
 
+/// A worker's library, by the start of a path in its stacks. Each may run the later ones' code, but not the reverse.
+const WORKER_LIBRARIES: [(&str, &str); 5] = [
+    ("xdist/remote.py", "pytest-xdist"),
+    ("distributed/", "Dask"),
+    ("celery/", "Celery"),
+    ("billiard/", "Celery"),
+    ("joblib/", "joblib"),
+];
+const STACKS_SEARCHED: usize = 200;
+
 /// What a helper process does for its job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Duty {
     ResourceTracker,
     DataLoaderWorker,
     Worker,
+    /// Of joblib, Dask, Celery or pytest-xdist.
+    WorkerOf(&'static str),
     ForkServer,
 }
 
@@ -26,28 +38,40 @@ pub struct OddRank<'a> {
 }
 
 impl Analysis<'_> {
-    fn parent_of(&self, process: &Process) -> Option<&Process> {
+    pub fn parent_of(&self, process: &Process) -> Option<&Process> {
         let is_parent = |other: &&Process| {
             other.identity.pid == process.identity.parent && other.identity.host == process.identity.host
         };
-        self.recording.processes.iter().rfind(is_parent)
+        self.recording.processes.iter().rfind(is_parent).filter(|_| !process.is_imported())
     }
 
     pub fn duty(&self, process: &Process) -> Option<Duty> {
         let own = &process.identity;
         let mentions = |text: &str| own.command.iter().any(|word| word.contains(text));
         let is_fork = self.parent_of(process).is_some_and(|parent| parent.identity.command == own.command);
-        if mentions("multiprocessing.resource_tracker") {
+        if mentions("multiprocessing.resource_tracker") || mentions("loky.backend.resource_tracker") {
             Some(Duty::ResourceTracker)
         } else if own.name.starts_with("pt_data_worker") {
             Some(Duty::DataLoaderWorker)
+        } else if mentions("joblib.externals.loky.backend.popen_loky") {
+            Some(Duty::WorkerOf("joblib"))
         } else if mentions("--multiprocessing-fork") || is_fork {
-            Some(Duty::Worker)
+            Some(self.library_of_worker(process).map_or(Duty::Worker, Duty::WorkerOf))
+        } else if mentions("exec(eval(sys.stdin.readline()))") {
+            // That is how execnet starts any program.
+            self.library_of_worker(process).map(Duty::WorkerOf)
         } else if mentions("multiprocessing.forkserver") {
             Some(Duty::ForkServer)
         } else {
             None
         }
+    }
+
+    fn library_of_worker(&self, process: &Process) -> Option<&'static str> {
+        let frames = process.stacks.iter().take(STACKS_SEARCHED).flat_map(|stack| self.recording.frames_of(stack));
+        let paths = frames.filter_map(|frame| self.recording.frames[frame as usize].library_path());
+        let places = paths.filter_map(|path| WORKER_LIBRARIES.iter().position(|(start, _)| path.starts_with(start)));
+        places.min().map(|place| WORKER_LIBRARIES[place].1)
     }
 
     /// What the processes that lived to the end take together, with shared pages counted once.

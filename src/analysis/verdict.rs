@@ -27,6 +27,10 @@ pub enum Conclusion {
     RoseWithoutLine(f64),
     NothingSampled,
     NoLeakSeen,
+    /// PyTorch's own snapshot, with its figures.
+    Snapshot,
+    /// The same for a report of one section.
+    Section,
 }
 
 impl Analysis<'_> {
@@ -40,6 +44,12 @@ impl Analysis<'_> {
         let was_recorded = self.recording.was_recorded();
         if leading_finding.is_some_and(|finding| finding.is_problem() || finding.is_in_doubt() || !was_recorded) {
             return None;
+        }
+        if self.is_imported() {
+            return Some(Conclusion::Snapshot);
+        }
+        if self.only_section().is_some() {
+            return Some(Conclusion::Section);
         }
         if !was_recorded {
             let accounts = self.recording.processes.iter().flat_map(|process| &process.account);

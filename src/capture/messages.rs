@@ -1,5 +1,6 @@
 //! What the threads of a recording tell each other. Samples go by `sample/events.rs`, and records by `write/sender.rs`.
 
+use super::requests::Request;
 use super::state::SessionState;
 use super::write::sender::{Key, RecordSender};
 use crate::heap::Samples;
@@ -75,6 +76,7 @@ pub enum Notice {
     Ended(SessionHandle, Option<Ending>),
     /// A capture is over. It has a reason if `watch` is to report it.
     Captured(Option<String>),
+    Request(Request),
 }
 
 /// How other threads reach a running session.

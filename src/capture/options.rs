@@ -14,6 +14,8 @@ pub struct Options {
     pub max_wait: Duration,
     /// How many of each device's latest events are kept.
     pub trace_length: usize,
+    /// The target has started us itself, through the Python package.
+    pub is_driven: bool,
     /// Only under `watch`.
     pub triggers: Option<Triggers>,
 }

@@ -65,6 +65,7 @@ impl Method {
             accounts: !self.no_account,
             max_wait: self.max_wait.unwrap_or(SHORTEST_PATIENCE),
             trace_length: self.cuda_trace.map_or(TRACE_LENGTH, |events| events as usize),
+            is_driven: false,
             triggers: None,
         }
     }

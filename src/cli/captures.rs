@@ -2,7 +2,8 @@
 
 use super::capture_folder::is_rank_folder;
 use crate::common::cause;
-use crate::recording::{self, FILE_NAME, Recording};
+use crate::import;
+use crate::recording::{FILE_NAME, Recording};
 use anyhow::{Result, bail};
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -51,11 +52,11 @@ fn below(folder: &Path, depth: usize) -> Vec<PathBuf> {
 /// One that cannot be read becomes a warning, unless none can.
 pub fn read(files: &[PathBuf]) -> Result<Recording> {
     if let [only] = files {
-        return recording::read(only);
+        return import::read(only);
     }
     let mut errors = Vec::new();
     let mut merged: Recording =
-        files.iter().filter_map(|file| recording::read(file).map_err(|error| errors.push(error)).ok()).collect();
+        files.iter().filter_map(|file| import::read(file).map_err(|error| errors.push(error)).ok()).collect();
     if merged.processes.is_empty() {
         return Err(errors.remove(0));
     }

@@ -19,7 +19,7 @@ const USUAL_INCREASE: f64 = 0.1;
     mut_group("Budgets", |group| group.required(true))
 )]
 pub struct Arguments {
-    /// A capture's folder, or its recording file
+    /// A capture's folder or recording file, or PyTorch's snapshot
     #[arg(value_name = "DIR", required = true)]
     captures: Vec<PathBuf>,
     /// How to say it
@@ -30,7 +30,10 @@ pub struct Arguments {
 }
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Budgets (exit status 3 if one is exceeded)")]
+#[command(
+    next_help_heading = "Budgets (exit status 3 if one is exceeded)",
+    group = clap::ArgGroup::new("sizes").args(["max_peak", "max_growth", "baseline"]).multiple(true)
+)]
 pub struct Budgets {
     /// The highest RSS of any one process: 512M, 2GiB, 1.5g
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
@@ -50,6 +53,9 @@ pub struct Budgets {
     /// How far above the baseline's a peak may be [default: 10%]
     #[arg(long, value_name = "PERCENT", value_parser = values::percent, requires = "baseline")]
     max_increase: Option<f64>,
+    /// Hold the sections or tests with this name to --max-peak, --max-growth and --baseline, each from its own start
+    #[arg(long, value_name = "NAME", requires = "sizes", conflicts_with_all = ["fail_on", "max_cuda_peak"])]
+    section: Option<String>,
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
@@ -58,7 +64,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
 
 /// Unlike a report, a check must not go on without a rank that cannot be read.
 fn read_whole(paths: &[PathBuf]) -> Result<Recording> {
-    captures::find(paths)?.iter().map(|file| crate::recording::read(file)).collect()
+    captures::find(paths)?.iter().map(|file| crate::import::read(file)).collect()
 }
 
 impl Budgets {
@@ -81,6 +87,7 @@ impl Budgets {
             cuda_peak: self.max_cuda_peak,
             kinds: &self.fail_on,
             baseline: baseline.as_ref().map(|baseline| (baseline, self.max_increase.unwrap_or(USUAL_INCREASE))),
+            section: self.section.as_deref(),
         };
         let outcomes = budgets.check(&capture);
         stream.print(outcomes::render(&outcomes, format, &terminal::options_for(stream, Selection::LIVE)))?;

@@ -39,14 +39,20 @@ impl Saved {
         if let Some(sentence) = folder.what_befell_it() {
             terminal::tell(&sentence);
         }
-        let path = folder.current_path();
-        if let Err(error) = &self.outcome {
-            let cause = write_errors::cause(error);
-            return Err(anyhow!("cannot write everything into {}: {cause}\n{}", path.display(), self.advice(error)));
-        }
+        self.check(folder)?;
         printed?;
-        self.stream.name_file("Report", &path.join(PAGE))?;
+        self.stream.name_file("Report", &folder.current_path().join(PAGE))?;
         Ok(self.recording)
+    }
+
+    pub fn into_summary(self, folder: &CaptureFolder) -> Result<String> {
+        self.check(folder).map(|()| String::from_utf8_lossy(&self.summary).into_owned())
+    }
+
+    fn check(&self, folder: &CaptureFolder) -> Result<()> {
+        let Err(error) = &self.outcome else { return Ok(()) };
+        let (path, cause) = (folder.current_path(), write_errors::cause(error));
+        Err(anyhow!("cannot write everything into {}: {cause}\n{}", path.display(), self.advice(error)))
     }
 
     fn advice(&self, error: &io::Error) -> String {

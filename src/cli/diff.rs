@@ -1,7 +1,7 @@
 //! `memattach diff`
 
 use super::{captures, viewing};
-use crate::analysis::{Analysis, Comparison};
+use crate::analysis::{Analysis, Comparison, Memory};
 use crate::report::comparison::{self, Format};
 use anyhow::{Result, ensure};
 use std::path::PathBuf;
@@ -34,8 +34,11 @@ pub fn run(Arguments { before, after, format, viewing }: Arguments) -> Result<()
     );
     let [before, after] = after.map_or(tagged, |after| [before, after]).map(|path| captures::find(&[path]));
     let files = [before?, after?];
-    let [before, after] = files.each_ref().map(|files| viewing::of_memory(captures::read(files)?, viewing.memory));
+    let [before, after] = files.each_ref().map(|files| viewing.of_section(captures::read(files)?));
     let (before, after, options) = (before?, after?, viewing.options());
+    let needs_devices = viewing.memory == Memory::Host && (before.is_imported() || after.is_imported());
+    let memory = if needs_devices { Memory::Cuda(None) } else { viewing.memory };
+    let (before, after) = (viewing::of_memory(before, memory)?, viewing::of_memory(after, memory)?);
     let sides = [&before, &after].map(Analysis::new);
     viewing.write(
         comparison::render(&Comparison::new(sides.each_ref(), &options.selection), format, &options),

@@ -10,10 +10,12 @@ mod core;
 mod demo;
 mod diff;
 mod doctor;
+mod driven;
 mod help;
 mod inspect;
 mod logging;
 mod progress;
+mod questions;
 mod report;
 mod run;
 mod supervisor;
@@ -74,6 +76,9 @@ enum Command {
     /// Print the manual page
     #[command(after_help = "Example:\n  memattach manual | man -l -")]
     Manual,
+    /// Records for the Python package
+    #[command(hide = true)]
+    Driven(driven::Arguments),
     /// The demo's program where there is no Python
     #[command(hide = true)]
     DemoProgram,
@@ -111,6 +116,7 @@ pub fn main() -> ExitCode {
         Some(Command::Report(arguments)) => report::run(arguments),
         Some(Command::Demo(arguments)) => demo::run(arguments),
         Some(Command::Doctor(arguments)) => doctor::run(arguments),
+        Some(Command::Driven(arguments)) => driven::run(&arguments),
         Some(Command::Rehearse) => return if crate::probe::rehearse() { ExitCode::SUCCESS } else { ExitCode::FAILURE },
         Some(Command::QueryGpus) => terminal::print(crate::cuda::answer()),
         Some(Command::DemoProgram) => demo::leak_natively(),

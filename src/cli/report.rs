@@ -16,7 +16,7 @@ use std::time::Duration;
     after_help = "Examples:\n  memattach report capture --format svg --view peak -o peak.svg\n  memattach report capture --memory cuda\n  memattach report capture --from 5m --to 10m --explain"
 )]
 pub struct Arguments {
-    /// A capture's folder, or its recording file. Several are merged, and so are the ranks in one folder
+    /// A capture's folder or recording file, or PyTorch's snapshot. Several are merged, and so are the ranks in one folder
     #[arg(value_name = "DIR", required = true)]
     captures: Vec<PathBuf>,
     /// What to make
@@ -49,7 +49,7 @@ pub fn run(Arguments { captures, format, viewing, pid, from, to, explain, own }:
         "that format cannot list suspects\nUse --explain with text, markdown or json."
     );
     let files = captures::find(&captures)?;
-    let mut recording = captures::read(&files)?;
+    let mut recording = viewing.of_section(captures::read(&files)?)?;
     if from.is_some() || to.is_some() {
         recording = stretch_of(&recording, from, to)?;
     }

@@ -7,6 +7,7 @@ use crate::recording::Recording;
 use crate::report::Options;
 use crate::write_errors;
 use anyhow::{Context, Result, anyhow, ensure};
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
@@ -24,12 +25,17 @@ pub struct Arguments {
     /// Which memory: host, cuda, or cuda:N
     #[arg(long, value_parser = values::memory, default_value = "host")]
     pub memory: Memory,
+    /// Show only what was allocated during the section or test with this name
+    #[arg(long, value_name = "NAME")]
+    section: Option<String>,
     /// The file to write [default: standard output]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
 }
 
+/// PyTorch's snapshot has no host memory, so its devices are shown in any case.
 pub fn of_memory(recording: Recording, memory: Memory) -> Result<Recording> {
+    let memory = if memory == Memory::Host && recording.is_imported() { Memory::Cuda(None) } else { memory };
     let Memory::Cuda(only) = memory else { return Ok(recording) };
     let name = only.map_or("a GPU".into(), |index| format!("cuda:{index}"));
     let view = recording.on_devices(only).with_context(|| {
@@ -39,6 +45,27 @@ pub fn of_memory(recording: Recording, memory: Memory) -> Result<Recording> {
 }
 
 impl Arguments {
+    pub fn of_section(&self, recording: Recording) -> Result<Recording> {
+        const NAMES_SHOWN: usize = 5;
+        let Some(name) = &self.section else { return Ok(recording) };
+        recording.of_section(name).with_context(|| {
+            let sections = recording.processes.iter().flat_map(|process| &process.sections.list);
+            let names: BTreeSet<&str> = sections.map(|section| section.name.as_str()).collect();
+            let mut names = Vec::from_iter(names);
+            names.sort_by_key(|other| !other.to_lowercase().contains(&name.trim().to_lowercase()));
+            let advice = match names.len() {
+                0 => "It has none. pytest's tests are sections, and memattach.section() marks others.".into(),
+                1..=NAMES_SHOWN => format!("It has {}.", names.join(", ")),
+                count => format!(
+                    "It has {}, and {} more that summary.json lists.",
+                    names[..NAMES_SHOWN].join(", "),
+                    count - NAMES_SHOWN
+                ),
+            };
+            format!("the capture has no section called {name}\n{advice}")
+        })
+    }
+
     pub fn file(&self) -> Option<&Path> {
         self.output.as_deref().filter(|output| *output != Path::new("-"))
     }

@@ -15,6 +15,18 @@ use std::sync::Arc;
 
 const MAPPINGS: [(&str, ProbeKind); 3] =
     [("munmap", ProbeKind::Munmap), ("mremap", ProbeKind::Mremap), ("mmap", ProbeKind::Mmap)];
+const LIFE_CYCLE: [(&str, ProbeKind); 4] = [
+    ("exit", ProbeKind::Exit),
+    ("prctl", ProbeKind::Prctl),
+    ("syscall", ProbeKind::Syscall),
+    ("execve", ProbeKind::Execve),
+];
+const MARKS: [(&str, ProbeKind); 4] = [
+    ("a64l", ProbeKind::A64l),
+    ("setenv", ProbeKind::Setenv),
+    ("putenv", ProbeKind::Putenv),
+    ("unsetenv", ProbeKind::Unsetenv),
+];
 const PYMALLOC_LIMIT: u64 = 512;
 
 #[derive(Clone, Default)]
@@ -67,12 +79,7 @@ impl ProbePlan {
                 add(&MAPPINGS);
             }
             if is_libc {
-                add(&[
-                    ("exit", ProbeKind::Exit),
-                    ("prctl", ProbeKind::Prctl),
-                    ("syscall", ProbeKind::Syscall),
-                    ("execve", ProbeKind::Execve),
-                ]);
+                add(&[&LIFE_CYCLE[..], if python.is_some() { &MARKS } else { &[] }].concat());
             }
             if is_loader {
                 add(&[("_dl_debug_state", ProbeKind::Loader)]);
@@ -262,6 +269,8 @@ pub(super) fn declined(module: &Module, name: &str, kind: ProbeKind, reason: &st
         ProbeKind::CudaDestroy | ProbeKind::CudaReset | ProbeKind::CudaLetGo => {
             "Memory that ends with its context will still show as held"
         }
+        ProbeKind::A64l => "Sections are not recorded",
+        ProbeKind::Setenv | ProbeKind::Putenv | ProbeKind::Unsetenv => return None,
         // The recorder then notices new libraries and programs by itself, a little later.
         ProbeKind::Loader | ProbeKind::Execve => return None,
         _ if kind.ends_blocks() => "That allocator is not recorded at all",

@@ -24,6 +24,10 @@ pub enum ProbeKind {
     Prctl,
     Syscall,
     Execve,
+    A64l,
+    Setenv,
+    Putenv,
+    Unsetenv,
     CudaAlloc,
     CudaManaged,
     CudaPitched,
@@ -52,7 +56,7 @@ pub enum ProbeKind {
 }
 
 /// Each kind with its name in the text's index.
-const KINDS: [(ProbeKind, &str); 43] = [
+const KINDS: [(ProbeKind, &str); 47] = [
     (ProbeKind::Malloc, "malloc"),
     (ProbeKind::Calloc, "calloc"),
     (ProbeKind::Realloc, "realloc"),
@@ -71,6 +75,10 @@ const KINDS: [(ProbeKind, &str); 43] = [
     (ProbeKind::Prctl, "prctl"),
     (ProbeKind::Syscall, "syscall"),
     (ProbeKind::Execve, "execve"),
+    (ProbeKind::A64l, "a64l"),
+    (ProbeKind::Setenv, "setenv"),
+    (ProbeKind::Putenv, "putenv"),
+    (ProbeKind::Unsetenv, "unsetenv"),
     (ProbeKind::CudaAlloc, "cu_alloc"),
     (ProbeKind::CudaManaged, "cu_managed"),
     (ProbeKind::CudaPitched, "cu_pitched"),
@@ -138,6 +146,11 @@ impl ProbeKind {
 
     pub fn is_python(self) -> bool {
         self as usize >= Self::Arena as usize
+    }
+
+    /// Whether it reports the starts and ends of sections.
+    pub fn is_mark(self) -> bool {
+        matches!(self, Self::A64l | Self::Setenv | Self::Putenv | Self::Unsetenv)
     }
 
     pub fn is_for_gpu(self) -> bool {

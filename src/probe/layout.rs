@@ -89,6 +89,8 @@ pub mod channel {
     pub const QUEUED_NS: u64 = 1096;
     /// See [`super::frame_chain`].
     pub const FRAME_CHAIN: u64 = 1104;
+    /// While this is not 0, a thread waits before it unmaps a mebibyte or more.
+    pub const WEIGHS_UNMAPS: u64 = 1144;
     /// As a mailbox's state, in 32 bits for each slot.
     pub const SLOT_STATES: u64 = 1152;
     /// Waits, counted by the highest bit of their nanoseconds.

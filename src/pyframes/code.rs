@@ -9,7 +9,7 @@ use crate::remote::memory::word;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::sync::Arc;
 
-const LONGEST_STRING: u64 = 4096;
+pub const LONGEST_STRING: u64 = 4096;
 const LONGEST_LINE_TABLE: u64 = 8 << 20;
 const MOST_CACHED: usize = 1 << 15;
 /// Holds every field that we read of a code object.

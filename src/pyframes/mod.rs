@@ -13,7 +13,7 @@ pub mod test_interpreter;
 mod weave;
 
 pub use allocator_tables::{AllocatorTables, ObjectAllocator};
-pub use code::{CodeIdentity, Function, read_string};
+pub use code::{CodeCache, CodeIdentity, Function, LONGEST_STRING, read_string};
 pub use frames::{Activation, FrameReader, PythonFrame, interpreters};
 pub use qualname::Scopes;
 pub use rewind::rewind;

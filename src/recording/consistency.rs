@@ -1,7 +1,8 @@
 //! The checks that every record passes before it joins a recording, so that readers of a recording need none.
 
 /// The record refers to something that no earlier one has defined, or holds an impossible number.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("its parts do not fit each other")]
 pub struct Inconsistent;
 
 /// 35 years. Arithmetic on times below this cannot overflow.

@@ -79,6 +79,10 @@ impl Recording {
         self.processes.iter().any(Process::was_recorded)
     }
 
+    pub fn is_imported(&self) -> bool {
+        self.processes.iter().any(Process::is_imported)
+    }
+
     /// The fewest records that make this recording.
     pub fn to_records(&self) -> Vec<Record> {
         let mut records =

@@ -7,6 +7,7 @@ use super::history::{Band, Interval, Split};
 use super::memory_history::{MemoryHistory, Step};
 use super::moments::{Event, Limit, ThreadStack, Trigger};
 use super::provenance::{MappedModule, Provenance};
+use super::sections::Sections;
 use super::series::Series;
 use super::stacks::{FrameId, Stack, StackId, Thread};
 use super::training::Training;
@@ -54,6 +55,8 @@ pub enum Ending {
     Inspected,
     /// The same, from a core dump, which cannot tell what was resident.
     Dumped,
+    /// It is from PyTorch's own snapshot, which tells of GPU memory alone.
+    Imported,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -110,6 +113,7 @@ pub struct Process {
     pub events: Vec<(u64, Event)>,
     /// The training step that was traced, on each device that it used.
     pub training: Vec<Training>,
+    pub sections: Sections,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -143,6 +147,8 @@ pub enum Update {
     FrameAddresses(Vec<(FrameId, u64)>),
     /// Replaces the step so far.
     Training(Vec<Training>),
+    /// Further ones that have ended.
+    Sections(Sections),
 }
 
 impl Identity {
@@ -167,6 +173,19 @@ impl Process {
     /// False for what was only read at one moment.
     pub fn was_recorded(&self) -> bool {
         !matches!(self.ending, Some(Ending::Inspected | Ending::Dumped))
+    }
+
+    pub fn is_imported(&self) -> bool {
+        self.ending == Some(Ending::Imported)
+    }
+
+    /// A snapshot without events has no peak, and one of an old PyTorch has no times.
+    pub fn lacks_trace(&self) -> bool {
+        self.is_imported() && self.devices.values().all(|device| device.events == 0)
+    }
+
+    pub fn lacks_times(&self) -> bool {
+        self.is_imported() && self.progress.elapsed_ms == 0
     }
 
     /// The signal that it died of.
@@ -266,6 +285,7 @@ impl Process {
                 require(training.iter().all(Training::is_consistent))?;
                 self.training = training;
             }
+            Update::Sections(sections) => self.sections.extend(sections, self.stacks.len())?,
         }
         Ok(())
     }
@@ -315,6 +335,9 @@ impl Process {
         updates.push(Update::Splits(self.splits.clone()));
         updates.extend(self.thread_dump.clone().map(|(time, threads)| Update::ThreadDump(time, threads)));
         updates.push(Update::Training(self.training.clone()));
+        if self.sections != Sections::default() {
+            updates.push(Update::Sections(self.sections.clone()));
+        }
         updates.extend(self.limit.clone().map(Update::Limit));
         updates.extend(self.events.iter().cloned().map(|(time, event)| Update::Event(time, event)));
         updates.extend(self.snapshots().cloned().map(|account| Update::Account(Box::new(account))));

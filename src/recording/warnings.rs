@@ -16,6 +16,11 @@ pub enum WarningKind {
     RecordLost,
     /// This is one stretch of a longer recording.
     Excerpt,
+    /// This is one section of it.
+    SectionExcerpt,
+    /// PyTorch's snapshot has no events, or has lost its first ones.
+    NoTrace,
+    WrappedTrace,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

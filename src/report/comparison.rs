@@ -46,6 +46,8 @@ fn sections<'a>(comparison: &'a Comparison) -> impl Iterator<Item = (String, Vec
         let smaller = real.split_off(real.len().min(ROWS_SHOWN)).len();
         let view = if *key == Grouping::Line {
             format!(". {}", view_title(comparison.sides[1], &comparison.selection))
+        } else if *key == Grouping::Section {
+            ". The peak above its start".into()
         } else {
             String::new()
         };

@@ -2,7 +2,7 @@
 
 use super::messages::names::{site_name, source};
 use super::messages::overview::{overviews, small_print};
-use super::messages::{dismissals, findings};
+use super::messages::{dismissals, findings, sections};
 use super::{Options, printable};
 use crate::analysis::units::bytes;
 use crate::analysis::{Analysis, part_names};
@@ -66,6 +66,8 @@ pub fn render(analysis: &Analysis, options: &Options) -> String {
         ["Size", &view_title(analysis, selection)],
         sites.map(|(site, amount)| [amount.to_string(), code(&site_name(analysis, site))]),
     ));
+    let (rows, _) = sections::rows(analysis, ROWS_SHOWN);
+    blocks.extend(table(["Size", sections::HEADING], rows.iter().map(|(peak, text)| [peak.to_string(), code(text)])));
     let main = analysis.recording.processes.get(analysis.findings.first().map_or(0, |finding| finding.process));
     let parts =
         main.iter().flat_map(|process| &process.account).flat_map(|account| account.ranked_parts()).take(ROWS_SHOWN);

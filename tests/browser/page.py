@@ -244,6 +244,25 @@ def modules(page, *expected):
         page.locator("#breadcrumbs button").first.click()
 
 
+def sections(page, outer, inner):
+    """The inner one lies within the outer on the timeline, and is named under the pointer."""
+    expect(page.locator("#sections")).to_contain_text(outer)
+    assert page.locator("#sections b").count() == 0
+    page.locator("#chart").scroll_into_view_if_needed()
+    bars = [bar.bounding_box() for bar in page.locator("#chart .section").all()]
+    lower = max((bar for bar in bars if bar["y"] > bars[0]["y"]), key=lambda bar: bar["width"])
+    assert bars[0]["x"] <= lower["x"] and lower["x"] + lower["width"] <= bars[0]["x"] + bars[0]["width"] + 1
+    page.mouse.move(lower["x"] + lower["width"] / 2, lower["y"] + 4)
+    expect(page.locator("#readout")).to_contain_text(f"{inner} peaks at")
+
+
+def embedded(page, line):
+    """The report inside a notebook's output can be zoomed."""
+    report = page.frame_locator("iframe")
+    box(report, line).click()
+    expect(report.locator("#breadcrumbs")).to_contain_text("run_cell_magic")
+
+
 def main(check, file, *arguments):
     browser_path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     assert browser_path, "Chromium is not on PATH: run scripts/setup"

@@ -2,33 +2,11 @@
 
 use crate::support::*;
 use serde_json::{Value, json};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 use tempfile::TempDir;
 
-struct Simulator(TempDir);
-
 impl Simulator {
-    fn new() -> Self {
-        let folder = TempDir::new().unwrap();
-        run(Command::new(root().join("fixtures/cuda-sim/build")).arg(folder.path()));
-        Self(folder)
-    }
-
-    fn file(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
-    }
-
-    fn command(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
-        let mut command = Command::new(program);
-        command.env("LD_LIBRARY_PATH", self.0.path()).env("CUDA_SIM_BOOKS", self.file("books"));
-        command
-    }
-
-    fn memattach(&self) -> Command {
-        self.command(memattach().get_program())
-    }
-
     fn torch(&self, python: &Path, settings: &str) -> Program {
         let mut command = self.command(python);
         command.env("LD_PRELOAD", self.file("libcudart-sim.so")).env("PYTORCH_CUDA_ALLOC_CONF", settings);

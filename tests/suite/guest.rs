@@ -7,6 +7,10 @@ mod extended {
     #[ignore = "needs scripts/test --all"]
     fn refusals_under_yama_name_their_cause_and_the_demo_still_works() {
         let built = compile("silent_growth.c", &[]);
+        run(std::process::Command::new("cp")
+            .arg("-r")
+            .arg(root().join("python"))
+            .arg(built.folder.path().join("package")));
         let output = run(furnish_guest(built.folder.path(), &["guest.sh"]).args(["bash", "guest.sh"]));
         let output = output.split_whitespace().collect::<Vec<_>>().join(" ");
 
@@ -23,6 +27,7 @@ mod extended {
             ("scope 1 doctor", &["BLOCKED Attaching", "ptrace_scope is 1", "status 1"]),
             ("scope 1 demo", &["Recording", "Report:", "status 0"]),
             ("scope 1 run", &["from its first instruction", "status 0"]),
+            ("scope 1 package", &["30.0 MiB load", "status 0"]),
             ("scope 2 root", &["Recording", "status 0"]),
             ("scope 3", &["ptrace_scope is 3", "status 1"]),
         ] {

@@ -9,6 +9,8 @@ use crate::recording::{Ending, FrameKind, Part};
 
 const REGIONS_LISTED: usize = 3;
 const LINES_LISTED: usize = 4;
+/// Fewer show no usual level.
+const FEWEST_INTERVALS: usize = 5;
 const KEPT_PARTS: [Part; 3] = [Part::MallocFree, Part::AllocatorFree, Part::PymallocFree];
 
 fn site_through(evidence: &ProcessEvidence, kind: FrameKind) -> Option<usize> {
@@ -91,6 +93,9 @@ pub fn peak_of_batch(evidence: &ProcessEvidence) -> Option<Ruling> {
 
 pub fn spike(evidence: &ProcessEvidence) -> Option<Ruling> {
     let timeline = &evidence.process.history.timeline;
+    if timeline.spans().len() < FEWEST_INTERVALS {
+        return None;
+    }
     let (peak_span, highest) = timeline.spans().max_by_key(|(_, interval)| interval.rss.high)?;
     let peak = highest.rss.high.max(evidence.process.peak());
     // Buckets differ in width, so each counts by the time that it covers.

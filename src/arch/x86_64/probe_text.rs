@@ -58,6 +58,7 @@ std::arch::global_asm!(
     TRAMPOLINE_TEARDOWN = const trampoline::TEARDOWN,
     LAST_PATIENCE_NS = const mailbox::LAST_PATIENCE_NS,
     MOST_SILENT_WAITS = const mailbox::MOST_SILENT_WAITS,
+    WEIGHS_UNMAPS = const channel::WEIGHS_UNMAPS,
     MISSED = const channel::MISSED,
     WAITED_NS = const channel::WAITED_NS,
     LONGEST_WAIT_NS = const channel::LONGEST_WAIT_NS,

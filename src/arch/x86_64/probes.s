@@ -65,6 +65,16 @@
     ret
 .endm
 
+// Reports a call that is no sample, by its first argument, and waits. rax = the recorder's answer, or 0.
+.macro ASK name
+    lea rax, [rbp - CLAIMED]
+    mov [rbp - COUNTDOWN], rax
+    mov r11, rdi
+    lea rcx, [rip + \name\()_resume]
+    call report
+    mov rax, [rbp - CLAIMED]
+.endm
+
 .macro ALLOCATE name, size, counter
     OPEN_FRAME \size
     call \counter
@@ -201,7 +211,7 @@ filter_mask:
 .irp name, malloc, calloc, realloc, memalign, aligned_alloc, posix_memalign, valloc, pvalloc, free
     ROUTE \name
 .endr
-.irp name, new, mmap, munmap, mremap, loader, exit, prctl, syscall, execve
+.irp name, new, mmap, munmap, mremap, loader, exit, prctl, syscall, execve, a64l, setenv, putenv, unsetenv
     ROUTE \name
 .endr
 .irp name, cu_alloc, cu_managed, cu_pitched, cu_pooled, cu_pinned, cu_create, cu_free, cu_release, cu_map, cu_unmap
@@ -306,8 +316,18 @@ filter_mask:
     CLOSE_FRAME mmap
     RESUME mmap
 
+// While a section has a large block that is not yet full, the recorder gets a last look at its pages.
     ENTRY munmap
-    call note_unmap
+    cmp rsi, 1 << 20
+    jb 1f
+    mov rax, [rip + channel]
+    cmp qword ptr [rax + {WEIGHS_UNMAPS}], 0
+    je 1f
+    OPEN_FRAME rsi
+    ASK munmap
+    mov rcx, [rbp - FOURTH]
+    leave
+1:  call note_unmap
     RESUME munmap
 
     ENTRY mremap
@@ -448,6 +468,48 @@ filter_mask:
     mov qword ptr [r8 + {FOLLOWS_EXEC}], 0      // nobody answered
 1:  RESTORE
     RESUME execve
+
+// Reports a call whose first argument starts with a prefix, as the start or end of a section. No byte is read beyond the
+// first that differs. The row of countdowns stands in for the size, and the recorder's answer is left in rax.
+.macro MARK name, prefix, returns_answer=0
+    ENTRY \name
+    test rdi, rdi
+    jz \name\()_resume
+    lea r11, [rip + \prefix]
+    call starts_with
+    jne \name\()_resume
+    ROW
+    mov rcx, rsi
+    OPEN_FRAME rax
+    ASK \name
+    leave
+.if \returns_answer
+    ret
+.endif
+    RESUME \name
+.endm
+
+// For the Python package. `a64l` itself would stop at the bracket and return 0, as this does without an answer.
+    MARK a64l, section_prefix, 1
+// pytest keeps the name of the running test in the environment.
+    MARK setenv, test_prefix
+    MARK putenv, test_prefix
+    MARK unsetenv, test_prefix
+section_prefix:
+    .asciz "[memattach]"
+test_prefix:
+    .asciz "PYTEST_CURRENT_TEST"
+
+// Sets the zero flag if the string at rdi starts with the one at r11. Changes rax and rcx.
+starts_with:
+    xor eax, eax
+1:  movzx ecx, byte ptr [r11 + rax]
+    test ecx, ecx
+    jz 2f
+    inc eax
+    cmp cl, [rdi + rax - 1]
+    je 1b
+2:  ret
 
 // Probes for GPU memory: see `device_probes.s`.
     DEVICE_PROBES

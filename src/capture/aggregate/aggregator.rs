@@ -1,12 +1,14 @@
 //! Replays the sampler's events into totals by stack, and turns those into updates for the recording.
 
 use super::device_tracker::{DeviceTracker, FailedRequest};
-use super::heap_tracker::{Block, HeapTracker};
+use super::heap_tracker::HeapTracker;
 use super::pending_stack::PendingStack;
 use super::process_view::ProcessView;
 use super::reference_tracker::ReferenceTracker;
 use super::residency::{ResidencyTracker, SMALLEST_WEIGHED};
+use super::section_tracker::SectionTracker;
 use super::step_tracker::StepTracker;
+use super::sums::Block;
 use crate::capture::messages::Copied;
 use crate::capture::sample::address_classifier::RegionKind;
 use crate::capture::sample::events::{Batch, BlockId, Event, Origin, Sample};
@@ -54,6 +56,7 @@ pub struct Aggregator<P> {
     heap: HeapTracker,
     devices: DeviceTracker,
     steps: StepTracker,
+    sections: SectionTracker,
     pub references: ReferenceTracker,
     residency: ResidencyTracker,
     /// Samples of faults that were found by polling, oldest first.
@@ -81,6 +84,7 @@ impl<P: ProcessView> Aggregator<P> {
             heap: HeapTracker::default(),
             devices: DeviceTracker::new(trace_length),
             steps: StepTracker::default(),
+            sections: SectionTracker::default(),
             references: ReferenceTracker::default(),
             residency: ResidencyTracker::new(),
             polled: Vec::new(),
@@ -120,6 +124,7 @@ impl<P: ProcessView> Aggregator<P> {
         }
         self.heap.observe(end_ms);
         self.close_epoch(end_ms);
+        self.sections.finish();
         self.updates.extend(self.devices.refusals.take_final(u64::MAX));
         self.deliver();
         if self.was_always_stopped && self.progress.samples == 0 {
@@ -134,6 +139,7 @@ impl<P: ProcessView> Aggregator<P> {
         let mut updates = std::mem::take(&mut self.updates);
         updates.extend(self.heap.take_totals().map(Update::Step));
         updates.extend(self.devices.take_totals());
+        updates.extend(self.sections.take_ended().map(Update::Sections));
         updates.push(Update::Progress(self.progress.clone()));
         self.outputs.push(Output::Updates(updates));
     }
@@ -261,6 +267,7 @@ impl<P: ProcessView> Aggregator<P> {
                 self.references.forget(id);
                 self.steps.note_free(id);
                 let Some(block) = self.heap.free(id) else { return };
+                self.sections.free(id, &block, &remains);
                 for (id, range) in remains {
                     self.residency.follow(id, range.end - range.start, now);
                     self.heap.insert(id, Block { range, ..block.clone() });
@@ -283,6 +290,7 @@ impl<P: ProcessView> Aggregator<P> {
             }
             Event::DeviceTotals { thread_pointer, totals } => self.devices.note_totals(thread_pointer, totals),
             Event::Step(event) => self.steps.replay(&self.process, event),
+            Event::Section(event) => self.sections.replay(event),
         }
     }
 
@@ -296,6 +304,10 @@ impl<P: ProcessView> Aggregator<P> {
             None => self.heap.last_weighed_share(stack.id).unwrap_or(1.0),
         };
         let whole = Block::whole(stack.id, sample.range.clone(), sample.scale);
+        // The kernel can take a file's pages back at any time.
+        if !matches!(sample.origin, Origin::Call { maps_a_file: true, .. }) {
+            self.sections.allocate(sample.id, &whole);
+        }
         self.heap.allocate(sample.id, Block { share, is_weighed: weighed.is_some(), ..whole });
         if needs_weighing(sample) {
             self.residency.follow(sample.id, size, now_ms);

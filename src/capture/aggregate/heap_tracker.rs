@@ -1,8 +1,9 @@
 //! Adds up the sampled blocks by stack: held now, held at the peak, and ever allocated.
 
+use super::sums::{Block, Holding, Sum};
 use crate::capture::sample::events::BlockId;
 use crate::heap::Samples;
-use crate::recording::{Band, BlockSizeTrend, Change, Epoch, Estimate, Held, Interval, StackId, Step, Usage};
+use crate::recording::{Band, BlockSizeTrend, Change, Epoch, Held, Interval, StackId, Step, Usage};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -10,85 +11,6 @@ use std::ops::Range;
 const MOST_FREED: usize = 1 << 15;
 /// A smaller block's growth is not worth storing.
 const SMALLEST_GROWING_BLOCK: u64 = 1 << 20;
-
-#[derive(Clone, Debug)]
-pub struct Block {
-    pub stack: StackId,
-    pub range: Range<u64>,
-    pub scale: f64,
-    /// The resident part, from 0 to 1.
-    pub share: f64,
-    /// False while `share` is only presumed.
-    pub is_weighed: bool,
-    /// Known from a page fault, so nobody will tell us of its end.
-    pub is_page: bool,
-    /// A copy of a shared page, which makes this process no larger.
-    pub is_copy: bool,
-}
-
-impl Block {
-    /// A block from a call, all of which is known to be resident.
-    pub fn whole(stack: StackId, range: Range<u64>, scale: f64) -> Self {
-        Self { stack, range, scale, share: 1.0, is_weighed: true, is_page: false, is_copy: false }
-    }
-
-    pub fn size(&self) -> u64 {
-        self.range.end - self.range.start
-    }
-
-    /// Of all the blocks that it stands for.
-    pub fn resident(&self) -> f64 {
-        self.size() as f64 * self.share * self.scale
-    }
-}
-
-/// A sum of samples. One that stands for `scale` blocks of `size` adds `size² × scale × (scale − 1)` to the variance.
-#[derive(Clone, Copy, Default)]
-struct Sum {
-    bytes: f64,
-    variance: f64,
-}
-
-impl Sum {
-    fn add(&mut self, sign: f64, size: f64, scale: f64) {
-        self.bytes += sign * size * scale;
-        self.variance += sign * size * size * scale * (scale - 1.0);
-    }
-
-    fn estimate(self) -> Estimate {
-        Estimate { bytes: self.bytes.round() as u64, variance: self.variance.max(0.0) as f32 }
-    }
-}
-
-#[derive(Clone, Copy, Default)]
-struct Holding {
-    samples: i64,
-    resident: Sum,
-    requested: Sum,
-    unweighed: f64,
-    blocks: f64,
-}
-
-impl Holding {
-    fn add(&mut self, sign: i64, block: &Block) {
-        let size = block.size() as f64;
-        let factor = sign as f64;
-        self.samples += sign;
-        self.resident.add(factor, size * block.share, block.scale);
-        self.requested.add(factor, size, block.scale);
-        self.unweighed += if block.is_weighed { 0.0 } else { factor * size * block.share * block.scale };
-        self.blocks += factor * block.scale;
-        if self.samples == 0 {
-            // Rounding errors must not outlive the blocks.
-            *self = Self::default();
-        }
-    }
-
-    fn held(&self) -> Held {
-        let (unweighed, blocks) = (self.unweighed.round() as u64, self.blocks.round() as u64);
-        Held { resident: self.resident.estimate(), requested: self.requested.estimate(), unweighed, blocks }
-    }
-}
 
 #[derive(Clone, Copy, Default)]
 struct StackTotals {
@@ -244,7 +166,7 @@ impl HeapTracker {
     }
 
     fn surely_held(&self) -> f64 {
-        (self.total.resident.bytes - 2.0 * self.total.resident.variance.max(0.0).sqrt()).max(0.0)
+        self.total.resident.at_least()
     }
 
     /// Notes the present total for the timeline, and as the peak if it is one.

@@ -10,12 +10,17 @@ mod process_view;
 mod reference_tracker;
 mod refusals;
 mod residency;
+mod section_tracker;
 mod stacks;
 mod step_profile;
 mod step_tracker;
+mod sums;
 #[cfg(test)]
 mod tests;
 mod waiter;
+
+pub use heap_tracker::HeapTracker;
+pub use sums::Block;
 
 use super::context::RecorderContext;
 use super::messages::{FaultHint, Notice};

@@ -1,6 +1,6 @@
 //! The stack that a thread has given for its next event on a device.
 
-use super::heap_tracker::Block;
+use super::sums::Block;
 use crate::recording::StackId;
 
 #[derive(Clone, Copy)]

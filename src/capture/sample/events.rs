@@ -109,6 +109,38 @@ pub enum Event<S> {
         totals: Vec<(DeviceIndex, [u64; 2])>,
     },
     Step(StepEvent),
+    Section(SectionEvent),
+}
+
+pub enum SectionEvent {
+    /// A minor one is only worth keeping if it is large.
+    Began {
+        number: u32,
+        name: String,
+        depth: u32,
+        is_minor: bool,
+        at: Level,
+    },
+    Ended {
+        number: u32,
+        is_whole: bool,
+        resolution: u64,
+        at: Level,
+    },
+    /// One more was not begun, because too many are open.
+    Omitted,
+    Level(Level),
+    /// The resident part of a large block. The first one comes right before the block itself.
+    Weighed(BlockId, f64),
+}
+
+/// The process's memory at one moment.
+#[derive(Clone, Copy, Default)]
+pub struct Level {
+    pub time_us: u64,
+    pub rss: u64,
+    /// The part of that which belongs to no file.
+    pub anonymous: u64,
 }
 
 /// From the trace of a few training steps.

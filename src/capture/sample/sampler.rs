@@ -8,6 +8,8 @@ use super::events::{BlockId, CopiedStack, Event, Origin, Sample, TensorSource};
 use super::intervals::IntervalController;
 use super::loss_search::LossSearch;
 use super::mappings::{Mappings, SampledBlock};
+use super::marks::Mark;
+use super::open_sections::{Marking, OpenSections};
 use super::queueing::Queueing;
 use super::step_sampler::StepSampler;
 use super::training_calls::TrainingCalls;
@@ -40,6 +42,7 @@ pub struct Sampler<'a> {
     steps: StepSampler<'a>,
     intervals: IntervalController,
     queueing: Queueing<'a>,
+    sections: OpenSections<'a>,
     watched: Watched<'a, SampledBlock>,
     mappings: Mappings,
     changes: MappingChanges<'a>,
@@ -81,6 +84,7 @@ impl<'a> Sampler<'a> {
             steps: StepSampler::new(state),
             watchpoints: Watchpoints::new(state),
             queueing: Queueing::new(state),
+            sections: OpenSections::new(state),
             watched: Watched::new(&state.channel),
             mappings: Mappings::new(state.page_size()),
             changes: MappingChanges::new(&state.channel),
@@ -131,8 +135,13 @@ impl<'a> Sampler<'a> {
         if !channel.is_waiting(mailbox) {
             return;
         }
+        let call = channel.read(mailbox);
+        // Before the block counts as freed.
+        if let Some(SampledCall { purpose: Purpose::Unmap, address: Some(start), size, .. }) = call {
+            self.sections.note_unmap(&mut self.batches, start..start + size);
+        }
         self.catch_up();
-        let Some(call) = channel.read(mailbox) else {
+        let Some(call) = call else {
             self.dropped += 1;
             channel.answer(mailbox, u64::MAX);
             return;
@@ -145,6 +154,12 @@ impl<'a> Sampler<'a> {
                 self.processors.insert(call.processor);
                 return self.devices.serve(&mut self.batches, &mut self.steps, mailbox, &call, operation, thread);
             }
+            Purpose::Unmap => {
+                self.intervals.note_unmap();
+                channel.answer(mailbox, 0);
+                return;
+            }
+            Purpose::Mark { stream, value } => return self.serve_mark(mailbox, &call, stream, value),
         };
         let Some(address) = call.address else {
             self.intervals.failed(stream, call.size);
@@ -198,6 +213,9 @@ impl<'a> Sampler<'a> {
         }
         let countdown = self.next_countdown(stream);
         self.offer_queue(&call, stream, &sample.stack);
+        if is_watched {
+            self.sections.note_sample(&mut self.batches, &sample);
+        }
 
         if !channel.answer(mailbox, countdown) {
             // The thread has moved on, and may have freed the block before we began to watch it.
@@ -209,6 +227,36 @@ impl<'a> Sampler<'a> {
         } else {
             self.intervals.freed(stream, scale * size as f64);
             self.dropped += 1;
+        }
+    }
+
+    fn serve_mark(&mut self, mailbox: Mailbox, call: &SampledCall, own: SampleStream, value: u64) {
+        let (channel, process) = (&self.state.channel, &self.state.target.process);
+        self.processors.insert(call.processor);
+        self.intervals.note_mark();
+        let mark = call.address.and_then(|text| Mark::read(process, call.kind, text, value));
+        let is_begin = matches!(mark, Some(Mark::Begin { .. }));
+        let (thread_pointer, lost) = (call.thread_pointer, self.dropped.saturating_add(channel.missed()));
+        let marking = &mut Marking { batches: &mut self.batches, intervals: &mut self.intervals, thread_pointer, lost };
+        let Some(number) = mark.and_then(|mark| self.sections.take(mark, marking)) else {
+            channel.answer(mailbox, u64::from(!is_begin));
+            return;
+        };
+        for stream in self.intervals.too_wide_for_section(own) {
+            if self.burst_with(stream).is_none() && channel.is_counting_down(process, stream) {
+                channel.set_countdown(process, stream, self.intervals.next_countdown(stream));
+                if self.queueing.includes(stream) {
+                    self.queueing.set_mean(stream, self.intervals.mean_for_queue(stream));
+                }
+            }
+        }
+        if !channel.answer(mailbox, number.into()) && is_begin {
+            // The thread has gone on without the number, so it will never end this section.
+            let (batches, intervals) = (&mut self.batches, &mut self.intervals);
+            self.sections.take(
+                Mark::End(number),
+                &mut Marking { batches, intervals, thread_pointer, lost: lost.wrapping_add(1) },
+            );
         }
     }
 
@@ -346,13 +394,18 @@ impl<'a> Sampler<'a> {
     }
 
     fn note_frees(&mut self, list: FreedList) {
-        for note in self.watched.take_freed(list) {
+        let notes = self.watched.take_freed(list);
+        for note in &notes {
+            self.sections.note_free(&mut self.batches, note.id);
+        }
+        for note in notes {
             self.note_free(note, Vec::new());
         }
     }
 
     fn unmap(&mut self, range: Range<u64>, number: u64) {
         for cut in self.mappings.unmap(range, number, || self.batches.new_id()) {
+            self.sections.note_free(&mut self.batches, cut.note.id);
             self.note_free(cut.note, cut.remains);
         }
     }
@@ -384,6 +437,7 @@ impl<'a> Sampler<'a> {
         let ending = self.state.ending();
         if let (Some(rss), None) = (rss, ending) {
             self.batches.progress.rss_end = rss;
+            self.sections.end_tick(&mut self.batches);
         }
 
         if ending.is_some() || self.ticks.is_multiple_of(TICKS_PER_SWEEP) {

@@ -4,6 +4,7 @@ use super::account::{self, with_caveat};
 use super::thread_dump::ThreadDumper;
 use crate::capture::context::{LONGEST_HOLD, RecorderContext};
 use crate::capture::messages::{Followed, SessionHandle};
+use crate::capture::requests::Reader;
 use crate::capture::state::SessionState;
 use crate::capture::write::sender::RecordSender;
 use crate::common::{cause, locked};
@@ -121,6 +122,13 @@ pub fn capture(session: &SessionHandle, trigger: Trigger, context: &RecorderCont
         }
     }
     sender.flush();
+}
+
+/// Hands the recording so far to a reader. The account that it may want is not stored.
+pub fn read(session: &SessionHandle, wants_account: bool, reader: Reader, context: &RecorderContext) {
+    let request = Request::while_recording(session, SnapshotReason::Trigger, true);
+    let account = wants_account.then(|| take_account(&session.state, request, context).ok()).flatten();
+    session.sender.read(move |recording| reader(recording, account));
 }
 
 fn dump_threads(session: &SessionHandle, time_ms: u64) {

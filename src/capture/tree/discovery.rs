@@ -104,7 +104,12 @@ impl ProcessTree<'_, '_> {
                 if Status::read(format!("/proc/{pid}")).is_ok_and(|status| status.bytes("VmRSS") >= 4 * SMALLEST_CHILD)
                 {
                     self.known.insert(pid);
-                    self.note_refusal(pid, &cause(&refusal.into()));
+                    let reason = cause(&refusal.into());
+                    if context.options.is_driven {
+                        self.denied.insert(pid, reason);
+                    } else {
+                        self.note_refusal(pid, &reason);
+                    }
                 }
                 return;
             }

@@ -11,7 +11,9 @@ use super::context::{RecorderContext, Root, SMALLEST_CHILD};
 use super::heartbeat;
 use super::messages::{Followed, Notice, SessionHandle};
 use super::options::Options;
+use super::requests::{Request, Requests};
 use super::session::{Session, start};
+use super::snapshot::captures;
 use super::watch::monitor::MemoryMonitor;
 use super::write::record_writer::RecordWriter;
 use super::write::sender::{Key, Message};
@@ -37,6 +39,8 @@ const MOST_NOTICES: usize = 256;
 pub trait Observer {
     /// The probes are live.
     fn started(&mut self, identity: &Identity);
+    /// Comes right before that.
+    fn connect(&mut self, _requests: Requests) {}
     /// Of the first process, but with everyone's samples. `others` has each further process's RSS.
     fn progressed(&mut self, _progress: &Progress, _others: &[u64]) {}
     /// The recording file now holds what a trigger has captured.
@@ -100,6 +104,8 @@ struct ProcessTree<'scope, 'env> {
     /// Processes that are followed or cannot be, and those that are being tried.
     known: FxHashSet<i32>,
     trying: FxHashSet<i32>,
+    /// Those that we may not trace yet, with the reason. Only a program that drives us can still allow it.
+    denied: BTreeMap<i32, String>,
     /// Those that the last scan had no time for.
     deferred: Vec<i32>,
     /// By process. There are two for a moment after an `exec`.
@@ -131,6 +137,7 @@ impl<'scope, 'env> ProcessTree<'scope, 'env> {
             monitor: MemoryMonitor::new(context, scope),
             known: FxHashSet::default(),
             trying: FxHashSet::default(),
+            denied: BTreeMap::new(),
             deferred: Vec::new(),
             session_counts: FxHashMap::default(),
             shedding: FxHashSet::default(),
@@ -198,6 +205,7 @@ impl<'scope, 'env> ProcessTree<'scope, 'env> {
                     Notice::Tried(pid, identity) => self.note_attempt(pid, identity),
                     Notice::Refused(pid, reason) => self.note_refusal(pid, &reason),
                     Notice::Ended(session, ending) => self.end_session(&session, ending),
+                    Notice::Request(request) => self.take_request(request),
                     Notice::Captured(reason) => {
                         if let Some(reason) = reason {
                             observer.captured(&reason);
@@ -227,16 +235,40 @@ impl<'scope, 'env> ProcessTree<'scope, 'env> {
                 if let Some(duration) = context.options.duration {
                     let _ = context.deadline.set(Instant::now() + duration);
                 }
+                let notices = context.notices.clone();
+                observer.connect(Requests(Box::new(move |request| drop(notices.send(Notice::Request(request))))));
                 observer.started(first);
             }
         }
         for &pid in &self.deferred {
             self.coverage.note_unrecorded(pid);
         }
+        for (pid, reason) in std::mem::take(&mut self.denied) {
+            self.note_refusal(pid, &reason);
+        }
         self.remove_inherited_probes();
         self.note_coverage();
         ensure!(!self.has_bug, "memattach has a bug; see above");
         Ok(())
+    }
+
+    fn take_request(&mut self, request: Request) {
+        let context = self.context;
+        match request {
+            Request::Follow(pid) => {
+                if self.denied.remove(&pid).is_some() {
+                    self.known.remove(&pid);
+                }
+                self.next_scan = Instant::now();
+            }
+            Request::Read { pid, wants_account, reader } => {
+                let is_wanted = |session: &&SessionHandle| session.pid() == pid && session.answers_probes;
+                let Some(session) = context.sessions().iter().find(is_wanted).cloned() else { return };
+                let read = move || captures::read(&session, wants_account, reader, context);
+                // Without a thread the reader is dropped, which its asker notices.
+                let _ = std::thread::Builder::new().spawn_scoped(self.scope, read);
+            }
+        }
     }
 
     fn has_finished(&self) -> bool {

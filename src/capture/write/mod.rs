@@ -1,5 +1,6 @@
 //! Gives frames their names, and puts what all sessions deliver into one recording.
 
+mod fileless;
 pub mod record_writer;
 pub mod sender;
 mod source_text;

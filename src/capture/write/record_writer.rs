@@ -57,10 +57,11 @@ impl<'a> RecordWriter<'a> {
         };
         while let Ok(first) = messages.recv() {
             let mut records = Vec::new();
-            let mut flushes = Vec::new();
+            let (mut flushes, mut readers) = (Vec::new(), Vec::new());
             for message in [first].into_iter().chain(messages.try_iter().take(256)) {
                 match message {
                     Message::Flush(done) => flushes.push(done),
+                    Message::Read(reader) => readers.push(reader),
                     message => this.take(message, &mut records),
                 }
             }
@@ -70,6 +71,9 @@ impl<'a> RecordWriter<'a> {
             }
             for done in flushes {
                 let _ = done.send(());
+            }
+            for reader in readers {
+                reader(this.writer.recording());
             }
         }
     }
@@ -86,7 +90,7 @@ impl<'a> RecordWriter<'a> {
                 }
                 let mut process = OpenProcess {
                     pid,
-                    sources: Sources::new(target, started),
+                    sources: Sources::new(target, started).of_process(pid),
                     named_frames: Vec::new(),
                     named_nodes: Vec::new(),
                     index,
@@ -121,7 +125,7 @@ impl<'a> RecordWriter<'a> {
             Message::BlindSpot(spot) => records.push(Record::BlindSpot(spot)),
             Message::Warning(warning) => records.push(Record::warning(warning)),
             Message::Shrink => self.symbolizer.shrink(),
-            Message::Flush(_) => {}
+            Message::Flush(_) | Message::Read(_) => {}
         }
     }
 

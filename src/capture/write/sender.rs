@@ -1,7 +1,7 @@
 //! How records get to the one thread that writes them.
 
 use crate::capture::raw_stacks::NewStacks;
-use crate::recording::{BlindSpot, Update};
+use crate::recording::{BlindSpot, Recording, Update};
 use crate::remote::Target;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
@@ -34,6 +34,8 @@ pub enum Message {
     Shrink,
     /// Answered when everything before it is written.
     Flush(Sender<()>),
+    /// Run at that same moment.
+    Read(Box<dyn FnOnce(&Recording) + Send>),
 }
 
 /// Sends one process's records. The writer only hangs up by panicking, which the process tree reports.
@@ -69,6 +71,10 @@ impl RecordSender {
 
     pub fn note_blind_spot(&self, spot: BlindSpot) {
         let _ = self.writer.send(Message::BlindSpot(spot));
+    }
+
+    pub fn read(&self, reader: impl FnOnce(&Recording) + Send + 'static) {
+        let _ = self.writer.send(Message::Read(Box::new(reader)));
     }
 
     /// Returns when everything so far is in the file.

@@ -1,7 +1,10 @@
 //! Gives frames their names, and the text of their lines from the target's source files.
 
+use super::fileless::Lineage;
 use super::source_text;
 use crate::capture::raw_stacks::RawFrame;
+use crate::heap::notebook::is_cell;
+use crate::heap::pickled::NO_FILE;
 use crate::pyframes::{Function, Scopes};
 use crate::recording::{Frame, FrameKind, Record, is_installed};
 use crate::remote::Subject;
@@ -14,6 +17,8 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 const MOST_CACHED_BYTES: usize = 24 << 20;
+/// Each takes a search of another process.
+const MOST_PICKLED: usize = 256;
 /// A longer line is generated or minified, and of no use to a reader.
 const LONGEST_LINE: usize = 1000;
 
@@ -32,11 +37,52 @@ pub struct Sources {
     cache: FxHashMap<String, Option<SourceFile>>,
     cached_bytes: usize,
     packages: Packages,
+    /// Only of a live process.
+    lineage: Option<Lineage>,
+    /// Such as `In[12]`, by the file name that IPython has made up.
+    cell_names: FxHashMap<String, String>,
+    /// The files of pickled functions, where they were found.
+    origins: FxHashMap<Arc<Function>, Option<String>>,
 }
 
 impl Sources {
     pub fn new(subject: Arc<dyn Subject>, process_started: SystemTime) -> Self {
-        Self { subject, process_started, cache: FxHashMap::default(), cached_bytes: 0, packages: Packages::default() }
+        let (cache, packages, cell_names, origins) = Default::default();
+        Self { subject, process_started, cache, cached_bytes: 0, packages, lineage: None, cell_names, origins }
+    }
+
+    /// Also looks for source in this process's memory, and in its ancestors.
+    pub fn of_process(self, pid: i32) -> Self {
+        Self { lineage: Some(Lineage::of(pid)), ..self }
+    }
+
+    fn file_of(&mut self, function: &Arc<Function>) -> String {
+        let lineage = self.lineage.as_ref().filter(|_| function.file == NO_FILE && self.origins.len() < MOST_PICKLED);
+        if let Some(lineage) = lineage {
+            self.origins.entry(function.clone()).or_insert_with(|| lineage.file_of_pickled(function));
+        }
+        let origin = self.origins.get(function).cloned().flatten();
+        self.shown_file(origin.as_ref().unwrap_or(&function.file))
+    }
+
+    /// What reports call a Python frame's file.
+    fn shown_file(&mut self, file: &str) -> String {
+        if let Some(name) = self.cell_names.get(file).filter(|name| self.cache.contains_key(*name)) {
+            return name.clone();
+        }
+        let Some(lineage) = self.lineage.as_ref().filter(|_| is_cell(file)) else { return file.into() };
+        let cell = lineage.cell(file);
+        let name = cell.as_ref().and_then(|cell| cell.number).map_or(file.into(), |number| format!("In[{number}]"));
+        let source = cell.map(|cell| SourceFile { text: cell.text, is_newer: false, scopes: OnceCell::new() });
+        self.cache.insert(name.clone(), source);
+        self.cell_names.insert(file.into(), name.clone());
+        name
+    }
+
+    fn read(&self, path: &str) -> Option<(String, SystemTime)> {
+        let may_be_pickled = path.ends_with(".py") && !path.starts_with('/');
+        let of_ancestor = || self.lineage.as_ref().filter(|_| may_be_pickled)?.file(Path::new(path));
+        source_text::read(self.subject.files(), Path::new(path)).or_else(of_ancestor)
     }
 
     fn get(&mut self, path: &str) -> Option<&SourceFile> {
@@ -45,7 +91,7 @@ impl Sources {
                 self.cache.clear();
                 self.cached_bytes = 0;
             }
-            let source = source_text::read(self.subject.files(), Path::new(path)).map(|(text, modified)| SourceFile {
+            let source = self.read(path).map(|(text, modified)| SourceFile {
                 text,
                 is_newer: modified > self.process_started,
                 scopes: OnceCell::new(),
@@ -62,8 +108,8 @@ impl Sources {
             RawFrame::Layer(name) => vec![Frame::named(FrameKind::Missing, &**name)],
             RawFrame::Fixed(kind, name) => vec![Frame::named(*kind, *name)],
             RawFrame::Python(function, line) => {
-                let frame = Frame::named(FrameKind::Python, self.qualified_name(function));
-                let file = &function.file;
+                let file = &self.file_of(function);
+                let frame = Frame::named(FrameKind::Python, self.qualified_name(function, file));
                 let module =
                     if is_installed(file) { None } else { self.packages.folder_of(self.subject.files(), file) };
                 vec![Frame { file: Some(file.clone()), line: Some(*line), module: module.map(Into::into), ..frame }]
@@ -106,9 +152,9 @@ impl Sources {
         Some(Record::Source(file.clone(), near.map(|(number, text)| (number, text.trim_end().into())).collect()))
     }
 
-    fn qualified_name(&mut self, function: &Function) -> String {
+    fn qualified_name(&mut self, function: &Function, file: &str) -> String {
         if !function.is_qualified
-            && let Some(source) = self.get(&function.file)
+            && let Some(source) = self.get(file)
         {
             return source
                 .scopes

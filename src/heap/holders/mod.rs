@@ -18,6 +18,7 @@ mod modules;
 mod names;
 mod native_roots;
 mod new_blocks;
+mod notebook;
 mod outline;
 mod pointer_search;
 mod root_rescan;

@@ -4,6 +4,7 @@
 use super::buffers::LargeBlocks;
 use super::modules::{ModuleIndex, PythonModule};
 use super::new_blocks::NewBlocks;
+use super::notebook::Notebook;
 use super::root_rescan::RootRescan;
 use super::tables::{self, HeldTable};
 use super::tree::{EdgeRank, HolderTree};
@@ -149,6 +150,8 @@ fn add_variables(tree: &mut HolderTree, modules: &[PythonModule], frames: &[Fram
     for &id in &definitions {
         tree.reserve(id);
     }
+    let notebook = Notebook::find(tree.graph, modules);
+    notebook.set_aside(tree);
     let mut groups = FrameGroups::default();
     add_modules(tree, modules, Origin::User, EdgeRank::Plain);
     // A library's own container lasts, while a local variable that leads to it may not.
@@ -158,6 +161,7 @@ fn add_variables(tree: &mut HolderTree, modules: &[PythonModule], frames: &[Fram
         tree.reserve(id);
     }
     add_frames(tree, frames, Origin::User, EdgeRank::Plain, &mut groups);
+    notebook.add_roots(tree);
     for &id in definitions.iter().chain(&containers) {
         tree.release(id);
     }

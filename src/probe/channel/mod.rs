@@ -29,6 +29,9 @@ use std::time::Duration;
 
 pub const SHORTEST_PATIENCE: Duration = Duration::from_nanos(mailbox::PATIENCE_NS);
 
+/// A countdown that runs out wraps around to more than this.
+const RUN_OUT: u64 = 1 << 62;
+
 pub struct Channel {
     /// `None` where no probes are planted.
     file: Option<File>,
@@ -73,6 +76,12 @@ impl SampleStream {
         (Self::heap_column(Self::SMALLEST_LARGE_BLOCK)..=state::LAST_HEAP_COLUMN).map(move |it| Self((row + it) as u16))
     }
 
+    /// All the streams in its row.
+    pub fn of_same_thread(self) -> impl Iterator<Item = Self> {
+        let row = self.0 - self.0 % state::COLUMNS as u16;
+        (row..row + state::IN_ARENA_COLUMN as u16).map(Self)
+    }
+
     pub fn all() -> impl Iterator<Item = Self> {
         (0..Self::COUNT as u16).filter(|&index| u64::from(index) % state::COLUMNS != state::IN_ARENA_COLUMN).map(Self)
     }
@@ -84,6 +93,10 @@ pub enum Purpose {
     Sample(SampleStream),
     /// It wants a stack for the event that it queues next.
     Device(DeviceOp),
+    /// The call's range is about to be unmapped.
+    Unmap,
+    /// A section begins or ends. `stream` is one of the thread's own, and `value` the call's second argument.
+    Mark { stream: SampleStream, value: u64 },
 }
 
 /// A sampled call, whose thread is waiting.
@@ -184,7 +197,12 @@ impl Channel {
     pub fn countdowns(&self, process: &Process) -> Vec<Option<u64>> {
         let bytes =
             process.read_up_to(self.state + state::ROWS, if self.is_connected() { SampleStream::COUNT * 8 } else { 0 });
-        words(&bytes).map(|left| (left < 1 << 62).then_some(left)).collect()
+        words(&bytes).map(|left| (left < RUN_OUT).then_some(left)).collect()
+    }
+
+    /// False once it has run out, until it is renewed.
+    pub fn is_counting_down(&self, process: &Process, stream: SampleStream) -> bool {
+        process.read_u64(self.state + state::ROWS + u64::from(stream.0) * 8).is_ok_and(|left| left < RUN_OUT)
     }
 
     /// A failure means that the target is gone, which `switch` reports.
@@ -216,6 +234,13 @@ impl Channel {
     pub fn set_patience(&self, patience: Duration) {
         let extra = patience.saturating_sub(SHORTEST_PATIENCE);
         self.words.u64(EXTRA_PATIENCE_NS).store(extra.as_nanos() as u64, SeqCst);
+    }
+
+    /// Whether a thread is to wait before it unmaps a large range.
+    pub fn weigh_unmaps(&self, on: bool) {
+        if self.get(WEIGHS_UNMAPS) != u64::from(on) {
+            self.words.u64(WEIGHS_UNMAPS).store(on.into(), SeqCst);
+        }
     }
 
     pub fn loader_events(&self) -> u64 {
@@ -268,13 +293,18 @@ impl Channel {
     /// `None` if the mailbox holds nonsense.
     pub fn read(&self, Mailbox(at): Mailbox) -> Option<SampledCall> {
         let kind = ProbeKind::from_resume(self.words.u32(at + mailbox::PROBE).load(SeqCst).into())?;
-        let stream = self.get(at + mailbox::COUNTDOWN_ADDRESS).wrapping_sub(self.state + state::ROWS) / 8;
+        let stream_at = |field: u64| {
+            let index = self.get(at + field).wrapping_sub(self.state + state::ROWS) / 8;
+            (index < SampleStream::COUNT as u64).then_some(SampleStream(index as u16))
+        };
         let purpose = if kind.is_for_gpu() {
             Purpose::Device(DeviceOp::numbered(self.get(at + mailbox::MMAP_FLAGS))?)
-        } else if stream < SampleStream::COUNT as u64 {
-            Purpose::Sample(SampleStream(stream as u16))
+        } else if kind == ProbeKind::Munmap {
+            Purpose::Unmap
+        } else if kind.is_mark() {
+            Purpose::Mark { stream: stream_at(mailbox::REQUESTED)?, value: self.get(at + mailbox::MMAP_FLAGS) }
         } else {
-            return None;
+            Purpose::Sample(stream_at(mailbox::COUNTDOWN_ADDRESS)?)
         };
         let address = self.get(at + mailbox::ADDRESS);
         let size = self.get(at + mailbox::REQUESTED);

@@ -22,7 +22,7 @@ pub struct Builder {
 }
 
 impl Builder {
-    pub(super) fn frame(&mut self, frame: Frame) -> FrameId {
+    pub fn frame(&mut self, frame: Frame) -> FrameId {
         let frames = &mut self.recording.frames;
         *self.frame_ids.entry(frame).or_insert_with_key(|frame| {
             frames.push(frame.clone());
@@ -45,10 +45,11 @@ impl Builder {
     pub fn finish(self) -> Recording {
         self.recording
     }
-}
 
-#[cfg_attr(not(test), expect(dead_code, reason = "no importer exists yet"))]
-impl Builder {
+    pub fn node_count(&self) -> usize {
+        self.recording.nodes.len()
+    }
+
     /// Adds a process with one thread, and returns its index.
     pub fn process(&mut self, identity: Identity) -> Result<u32, Inconsistent> {
         let index = self.recording.processes.len() as u32;
@@ -58,11 +59,16 @@ impl Builder {
         Ok(index)
     }
 
-    /// The stack with these frames, outermost first, on the process's first thread. It needs at least one frame.
+    #[cfg(test)]
     pub fn stack(&mut self, process: u32, frames: impl IntoIterator<Item = Frame>) -> Result<StackId, Inconsistent> {
+        let frames = frames.into_iter().map(|frame| self.frame(frame)).collect();
+        self.stack_of(process, frames)
+    }
+
+    /// The stack with these frames, outermost first, on the process's first thread. It needs at least one frame.
+    pub fn stack_of(&mut self, process: u32, frames: Vec<FrameId>) -> Result<StackId, Inconsistent> {
         let mut innermost = None;
         for frame in frames {
-            let frame = self.frame(frame);
             innermost = Some(self.node(innermost, frame));
         }
         let stack = Stack { node: innermost.ok_or(Inconsistent)?, thread: 0, is_whole: true, layer: None };

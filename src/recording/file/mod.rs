@@ -69,7 +69,9 @@ pub(super) fn parse(bytes: &[u8]) -> Result<Recording> {
     let Some((header, mut rest)) =
         bytes.split_first_chunk::<HEADER_SIZE>().filter(|(header, _)| header.starts_with(MAGIC))
     else {
-        bail!("it is not a memattach recording\nGive the folder that a capture wrote, or the {FILE_NAME} in it.");
+        bail!(
+            "it is not a memattach recording\nGive the folder that a capture wrote, the {FILE_NAME} in it, or PyTorch's snapshot."
+        );
     };
     let mut reader = Reader::new(header)?;
     while let Some((contents, after)) = unpack_chunk(rest) {

@@ -176,7 +176,7 @@ numbered!(FrameKind, unknown = Missing, {
 });
 numbered!(Ending, unknown = Interrupted, {
     0: TimeUp, 1: Interrupted, 2: Exiting, 3: Vanished, 4: Replaced, 5: TakenOver, 6: Sandboxed, 7: Inspected,
-    8: Dumped,
+    8: Dumped, 9: Imported,
 });
 numbered!(Part, unknown = Unexplained, {
     0: PythonObjects, 1: TensorData, 2: ArrayData, 3: MallocLive, 4: MallocFree, 5: PymallocFree, 6: OtherAllocator,
@@ -205,4 +205,5 @@ numbered!(TriggerKind, unknown = Other, {
 });
 numbered!(WarningKind, unknown = Other, {
     0: Other, 1: CoreIncomplete, 2: FileDamaged, 3: Unfinished, 4: NewerFile, 5: RecordLost, 6: Excerpt,
+    7: NoTrace, 8: WrappedTrace, 9: SectionExcerpt,
 });

@@ -263,6 +263,16 @@ impl Process {
         self.follow_threads().map(|(_, rss)| rss)
     }
 
+    /// Resident bytes: all, and those that belong to no file. Both are 0 once the main thread has ended.
+    pub fn rss_and_anonymous(&self) -> (u64, u64) {
+        let mut buffer = [0; 128];
+        let length = self.main_statm.read_at(&mut buffer, 0).unwrap_or(0);
+        let text = String::from_utf8_lossy(&buffer[..length]);
+        let field = |index| text.split(' ').nth(index).and_then(|pages| pages.parse::<u64>().ok()).unwrap_or(0);
+        let page = self.platform.page_size.bytes();
+        (field(1) * page, field(1).saturating_sub(field(2)) * page)
+    }
+
     /// False once the address space that we opened is gone, by death or by `exec`.
     pub fn has_memory(&self) -> bool {
         // Nothing is mapped there, which is an error only for as long as there is an address space to ask.

@@ -48,6 +48,15 @@ interface SourceFile {
   lines: { number: number | null; text: string }[];
 }
 
+interface Section {
+  name: string;
+  /** Sections on one row of the timeline do not overlap. */
+  row: number;
+  startMs: number;
+  endMs: number;
+  peak: number;
+}
+
 interface Data {
   first: { view: string; measure: string };
   whyEmpty: string;
@@ -63,6 +72,7 @@ interface Data {
   /** `folded`, `whole` and `layer` are nodes or -1, `thread` is a label, and `line` counts through the lines of all files, or is -1. */
   stacks: { folded: number[]; whole: number[]; process: number[]; thread: number[]; layer: number[]; line: number[] };
   sums: Sums[];
+  sections: Section[];
   history: { widthMs: number; count: number; epochs: Epoch[] };
   /** Pairs of the milliseconds before the end, and RSS. */
   lastSeconds: number[][] | null;

@@ -1,8 +1,8 @@
 //! What the page's scripts sum and draw. `data.d.ts` describes it.
 
 use super::findings::view_name;
-use crate::analysis::{Amount, Analysis, Clock, Label, Level, Measure, Selection, Shown, View};
-use crate::recording::{Ending, FrameId, Process, Stack, StackId, Tally};
+use crate::analysis::{Amount, Analysis, Clock, Figure, Label, Level, Measure, Selection, Shown, View};
+use crate::recording::{Ending, FrameId, Process, Section, Stack, StackId, Tally};
 use crate::report::messages::names::process_name;
 use crate::report::messages::names::view_title;
 use crate::report::messages::verdict::why_empty;
@@ -13,6 +13,8 @@ use serde_json::{Value, json};
 
 /// Smaller stacks than the largest this many are merged by line, to keep the page small and quick.
 const MOST_STACKS: usize = 20_000;
+/// The timeline has no room for more.
+const MOST_SECTIONS: usize = 2000;
 const CONTEXT: u32 = 6;
 const COLUMNS: [Selection; 5] = [
     Selection::LIVE,
@@ -138,6 +140,7 @@ pub fn of(analysis: &Analysis, first: &Selection) -> Value {
         "sums": COLUMNS.iter().chain([&Selection::HOLDERS]).map(|selection| sums(analysis, &rows, selection)).collect::<Value>(),
         "history": history(&recording.processes, &clock, &rows),
         "timeline": timeline(&clock, &clock.levels(&recording.processes)),
+        "sections": sections(analysis, &clock),
         "lastSeconds": last_seconds(analysis, &clock),
     })
 }
@@ -253,6 +256,29 @@ fn history(processes: &[Process], clock: &Clock, rows: &Rows) -> Value {
         }
     }
     json!({"widthMs": clock.epoch_ms, "count": clock.epoch_count(), "epochs": epochs})
+}
+
+/// The longest and the largest, each on a row of the timeline where it overlaps no other.
+fn sections(analysis: &Analysis, clock: &Clock) -> Value {
+    let mut shown = analysis.ranked_sections(Figure::Peak);
+    if let Some(smaller) = shown.get_mut(MOST_SECTIONS / 2..) {
+        smaller.sort_by_key(|(_, section)| std::cmp::Reverse(section.end_us - section.start_us));
+    }
+    shown.truncate(MOST_SECTIONS);
+    let offset_us = |process: usize| 1000 * clock.start_of(&analysis.recording.processes[process]);
+    shown.sort_by_key(|&(process, section)| (offset_us(process) + section.start_us, section.depth));
+    let mut row_ends = Vec::<u64>::new();
+    let entry = |(process, section): (usize, &Section)| {
+        let [start, end] = [section.start_us, section.end_us].map(|time| offset_us(process) + time);
+        let row = row_ends.iter().position(|&busy_until| busy_until <= start).unwrap_or(row_ends.len());
+        row_ends.resize(row_ends.len().max(row + 1), 0);
+        row_ends[row] = end;
+        json!({
+            "name": printable(&section.name), "row": row, "startMs": start as f64 / 1000.0, "endMs": end as f64 / 1000.0,
+            "peak": section.amount(Figure::Peak).bytes as u64,
+        })
+    };
+    shown.into_iter().map(entry).collect()
 }
 
 /// Of a process that died, where the timeline is too coarse to show them: how long before the end, and its RSS.

@@ -22,7 +22,8 @@ function start(data) {
   /** @type {Update} */
   const update = (change) => {
     state = { ...state, ...change };
-    history["search" in change ? "replaceState" : "pushState"](null, "", toAddress(state));
+    // Inside a notebook, the page has no address of its own.
+    if (location.protocol !== "about:") history["search" in change ? "replaceState" : "pushState"](null, "", toAddress(state));
     draw();
   };
   const hasStacks = data.stacks.line.some((line) => line >= 0);

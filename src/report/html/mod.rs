@@ -4,6 +4,7 @@ mod account;
 mod data;
 mod devices;
 mod findings;
+mod sections;
 mod training;
 
 use super::escape::markup;
@@ -49,6 +50,7 @@ pub fn render(analysis: &Analysis, first: &Selection) -> String {
         "account" => account::render(analysis),
         "leading_training" | "training" if is_training_first == (name == "training") => String::new(),
         "leading_training" | "training" => training::render(analysis),
+        "sections" => sections::render(analysis),
         "devices" => devices::render(analysis),
         "how_to_read_holders" => HOW_TO_READ_HOLDERS.into(),
         "how_to_read" => HOW_TO_READ.into(),

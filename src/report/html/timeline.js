@@ -9,14 +9,15 @@ import { bytes, time } from "page/units";
 
 const [LEFT, RIGHT, TITLE, AXIS] = [76, 8, 32, 22];
 const [RSS_HEIGHT, HELD_HEIGHT, RATE_HEIGHT] = [90, 120, 44];
-const HEIGHT = 3 * TITLE + RSS_HEIGHT + HELD_HEIGHT + RATE_HEIGHT + AXIS;
+const LANES_HEIGHT = 3 * TITLE + RSS_HEIGHT + HELD_HEIGHT + RATE_HEIGHT;
+const [SECTION_HEIGHT, MOST_SECTION_ROWS, LETTER_WIDTH] = [19, 6, 7];
 /** Shades of the colour of the user's own code, since these are the user's lines. */
 const SHADES = ["#e29a12", "#fbdc9a", "#f5b942", "#fdeecb", "#c98a2b"];
 const TICK_SECONDS = [0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 86400];
 
 export class Timeline {
-  #range = svg("rect", { class: "range", y: 1, height: HEIGHT - AXIS });
-  #cursor = svg("line", { class: "cursor", y2: HEIGHT - AXIS, visibility: "hidden" });
+  #range = svg("rect", { class: "range", y: 1 });
+  #cursor = svg("line", { class: "cursor", visibility: "hidden" });
   #width = 0;
 
   /**
@@ -26,6 +27,11 @@ export class Timeline {
   constructor(data, update) {
     this.data = data;
     this.sites = largestSites(data);
+    this.sections = data.sections.filter(({ row }) => row < MOST_SECTION_ROWS);
+    const rows = Math.max(0, ...this.sections.map(({ row }) => row + 1));
+    this.bottom = LANES_HEIGHT + (rows && TITLE + rows * SECTION_HEIGHT);
+    this.#range.setAttribute("height", String(this.bottom));
+    this.#cursor.setAttribute("y2", String(this.bottom));
     this.inputs = ["from", "to"].map((id) => /** @type {HTMLInputElement} */ (byId(id)));
     const { widthMs, count } = data.history;
     /** @param {number[]} times */
@@ -81,7 +87,7 @@ export class Timeline {
 
   #drawLanes() {
     const { rss, held, rate, widthMs } = this.data.timeline;
-    const chart = svg("svg", { width: LEFT + this.#width + RIGHT, height: HEIGHT, role: "img", "aria-label": "Memory over time" });
+    const chart = svg("svg", { width: LEFT + this.#width + RIGHT, height: this.bottom + AXIS, role: "img", "aria-label": "Memory over time" });
     let top = 0;
     /** @type {(title: string, height: number, low: number, high: number, suffix?: string) => Scale} */
     const lane = (title, height, low, high, suffix = "") => {
@@ -117,14 +123,31 @@ export class Timeline {
 
     area("rate", { low: rate.map(() => 0), high: rate }, lane("Allocation rate (requested)", RATE_HEIGHT, 0, Math.max(...rate), "/s"));
 
+    if (this.sections.length) this.#drawSections(chart, top + TITLE);
+
     const { lengthMs } = this.data.timeline;
     const tick = 1000 * (TICK_SECONDS.find((seconds) => (this.#width * seconds * 1000) / lengthMs >= 80) ?? lengthMs / 8000);
     for (let at = 0; this.#x(at) < LEFT + this.#width - 24; at += tick) {
-      chart.append(svg("text", { x: this.#x(at), y: HEIGHT - 6, "text-anchor": "middle" }, time(at)));
+      chart.append(svg("text", { x: this.#x(at), y: this.bottom + AXIS - 6, "text-anchor": "middle" }, time(at)));
     }
     chart.append(this.#range, this.#cursor);
     byId("chart").replaceChildren(chart);
     if (this.data.lastSeconds) this.#drawLastSeconds(this.data.lastSeconds);
+  }
+
+  /**
+   * A name that does not fit is left out, and shows when the pointer is over its section.
+   * @param {SVGElement} chart
+   * @param {number} top
+   */
+  #drawSections(chart, top) {
+    chart.append(svg("text", { class: "lane-title", x: LEFT, y: top - 7 }, "Sections"));
+    for (const { name, row, startMs, endMs } of this.sections) {
+      const [x, y] = [this.#x(startMs), top + row * SECTION_HEIGHT];
+      const width = Math.max(this.#x(endMs) - x, 1);
+      chart.append(svg("rect", { class: "section", x, y, width, height: SECTION_HEIGHT - 2 }));
+      if (LETTER_WIDTH * (name.length + 1) <= width) chart.append(svg("text", { class: "section-name", x: x + 4, y: y + 13 }, name));
+    }
   }
 
   /** @param {number[][]} points */
@@ -177,8 +200,12 @@ export class Timeline {
     const span = ({ low, high }) => [...new Set([low[index], high[index]].map(bytes))].join(" to ");
     this.#cursor.setAttribute("visibility", isInside ? "visible" : "hidden");
     for (const end of isInside ? ["x1", "x2"] : []) this.#cursor.setAttribute(end, String(this.#x(milliseconds)));
+    const slack = this.data.timeline.lengthMs / this.#width;
+    const here = this.sections.filter(({ startMs, endMs }) => startMs - slack <= milliseconds && milliseconds <= endMs + slack);
+    here.sort((a, b) => b.peak - a.peak);
+    const inside = here.slice(0, 3).map(({ name, peak }) => ` ${name} peaks at ${bytes(peak)}.`).join("");
     byId("readout").textContent = isInside
-      ? `At ${time(index * widthMs)}: in all ${span(rss)}; held ${span(held)}; allocating ${bytes(rate[index])} a second.`
+      ? `At ${time(index * widthMs)}: in all ${span(rss)}; held ${span(held)}; allocating ${bytes(rate[index])} a second.${inside}`
       : "";
   }
 }

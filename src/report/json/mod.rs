@@ -1,11 +1,13 @@
 //! `summary.json`. Its keys are a released interface: add, never rename.
 
+mod sections;
 mod training;
 
 use super::Options;
 use super::messages::names::{role, signal_name};
 use super::messages::overview::odd_rank;
 use super::messages::retained::allocator_owner;
+use super::messages::sections::of_finding;
 use super::messages::verdict::limitation;
 use super::messages::{dismissals, findings};
 use crate::analysis::findings::Dismissal;
@@ -43,7 +45,7 @@ pub fn render(analysis: &Analysis, options: &Options) -> String {
         "odd_rank": analysis.odd_rank().map(|odd| json!({"rank": odd.rank, "message": odd_rank(analysis, &odd)})),
         "processes": processes.iter().enumerate().map(|(index, process)| describe(analysis, index, process)).collect::<Value>(),
         "findings": analysis.findings.iter().map(|found| finding(analysis, found)).collect::<Value>(),
-        "sampling": analysis.recording.was_recorded().then_some(sampling),
+        "sampling": (analysis.recording.was_recorded() && !analysis.is_imported()).then_some(sampling),
         "blind_spots": analysis.limitations().iter().map(blind_spot).collect::<Value>(),
         "dismissed": options.explains.then(|| analysis.dismissals.iter().map(|it| dismissal(analysis, it)).collect::<Value>()),
         "warnings": warnings(analysis),
@@ -112,8 +114,13 @@ fn view(analysis: &Analysis, index: usize, selection: Selection) -> Value {
     })
 }
 
+fn known_pid(process: &Process) -> Option<i32> {
+    (!process.is_imported()).then_some(process.identity.pid)
+}
+
 fn describe(analysis: &Analysis, index: usize, process: &Process) -> Value {
     let identity = &process.identity;
+    let has_peak = !process.lacks_trace();
     let triggers = process.triggers().map(|(at, reason)| json!({"seconds": at as f64 / 1000.0, "reason": reason}));
     let threads = process.thread_dump.as_ref().map(|(_, threads)| {
         let frames = |frames: &[Frame]| {
@@ -128,7 +135,7 @@ fn describe(analysis: &Analysis, index: usize, process: &Process) -> Value {
             .collect::<Value>()
     });
     let own = json!({
-        "pid": identity.pid,
+        "pid": known_pid(process),
         "parent": (identity.parent != 0).then_some(identity.parent),
         "host": (!identity.host.is_empty()).then_some(&identity.host),
         "rank": identity.rank,
@@ -145,11 +152,12 @@ fn describe(analysis: &Analysis, index: usize, process: &Process) -> Value {
             Ending::Sandboxed => "seccomp",
             Ending::Inspected => "inspection",
             Ending::Dumped => "core",
+            Ending::Imported => "snapshot",
         }),
         "signal": process.signal().map(signal_name),
         "limit": process.limit.as_ref().map(|limit| json!({"name": limit.name, "bytes": limit.bytes, "used": limit.used})),
         "triggers": Some(triggers.collect::<Vec<_>>()).filter(|all| !all.is_empty()),
-        "rss": {"start": process.progress.rss_start, "peak": process.peak(), "end": process.rss_end()},
+        "rss": {"start": has_peak.then_some(process.progress.rss_start), "peak": has_peak.then(|| process.peak()), "end": process.rss_end()},
         "pss": process.share(),
         "snapshots": process.account.is_some().then(|| process.snapshots().map(snapshot).collect::<Value>()),
         "provenance": process.provenance.as_ref().map(|it| json!({
@@ -162,11 +170,13 @@ fn describe(analysis: &Analysis, index: usize, process: &Process) -> Value {
     });
     let recorded = process.was_recorded().then(|| {
         json!({
-            "seconds": process.progress.elapsed_ms as f64 / 1000.0,
-            "whole_life": identity.missed_ms == 0,
+            "seconds": (!process.lacks_times()).then_some(process.progress.elapsed_ms as f64 / 1000.0),
+            "whole_life": (!process.is_imported()).then_some(identity.missed_ms == 0),
             "live": view(analysis, index, Selection::LIVE),
-            "peak": view(analysis, index, Selection::PEAK),
-            "allocated": view(analysis, index, Selection::ALLOCATED),
+            "peak": has_peak.then(|| view(analysis, index, Selection::PEAK)),
+            "allocated": has_peak.then(|| view(analysis, index, Selection::ALLOCATED)),
+            "sections": sections::describe(analysis, index, |own| site(analysis, own)),
+            "sections_omitted": Some(process.sections.omitted).filter(|&count| count > 0),
         })
     });
     let known = joined(joined(own, recorded), process.account.as_ref().map(|it| account(process, it)));
@@ -197,7 +207,7 @@ fn device(process: &Process, index: DeviceIndex) -> Value {
         "name": card.map(|it| &it.name), "uuid": card.map(|it| &it.uuid), "capacity": card.map(|it| it.capacity),
         "allocated": understood.map(|it| it.allocated()), "reserved": understood.map(|it| it.reserved()),
         "process_total": card.and_then(|it| it.process_total),
-        "peak": process.device_peak(index),
+        "peak": (!process.lacks_trace()).then(|| process.device_peak(index)),
         "account": account.map(|it| parts(&it.as_account())),
         "trace": recorded.map(|it| json!({"events": it.events, "kept": it.trace.len(), "lost": it.lost})),
         "oom": oom,
@@ -262,7 +272,7 @@ fn account(process: &Process, account: &Account) -> Value {
         "allocators": (!account.allocators.is_empty()).then(|| allocators.collect::<Value>()),
         "account": parts(account),
         "account_seconds": process.closing_account().is_none().then_some(account.time_ms as f64 / 1000.0),
-        "swap": (process.ending != Some(Ending::Dumped)).then_some(account.swap),
+        "swap": (!matches!(process.ending, Some(Ending::Dumped | Ending::Imported))).then_some(account.swap),
         "regions": regions.collect::<Value>(),
         "malloc": account.heap.as_ref().map(|heap| json!({
             "arenas": heap.arenas, "live": heap.live, "cached": heap.cached, "free": heap.free, "mapped": heap.mapped.bytes,
@@ -316,7 +326,7 @@ fn finding(analysis: &Analysis, finding: &Finding) -> Value {
         "certainty": finding.certainty.name(),
         "bytes_per_second": finding.rise.map(|rise| rise.per_second.bytes as u64),
         "since_seconds": finding.rise.map(|rise| rise.since_ms as f64 / 1000.0),
-        "pid": analysis.recording.processes[finding.process].identity.pid,
+        "pid": known_pid(&analysis.recording.processes[finding.process]),
         "bytes": finding.amount.bytes as u64,
         "error": finding.amount.error() as u64,
         "site": own.map(|own| site(analysis, own)),
@@ -326,6 +336,7 @@ fn finding(analysis: &Analysis, finding: &Finding) -> Value {
         "package": finding.package.as_ref().map(package),
         "function": finding.function,
         "device": finding.device,
+        "section": of_finding(analysis, finding).map(|(section, _)| &section.name),
         "from_page_faults": finding.is_from_faults.then_some(true),
         "calls": analysis.calls_of(finding),
         "message": text.message,
@@ -338,7 +349,7 @@ fn dismissal(analysis: &Analysis, dismissal: &Dismissal) -> Value {
     let (reason, message) = dismissals::reason(dismissal);
     json!({
         "kind": dismissal.kind.name(),
-        "pid": analysis.recording.processes[dismissal.process].identity.pid,
+        "pid": known_pid(&analysis.recording.processes[dismissal.process]),
         "bytes": dismissal.amount.bytes as u64,
         "site": dismissal.site.map(|index| site(analysis, &analysis.sites[index])),
         "holder": dismissal.holder_path,

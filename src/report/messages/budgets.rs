@@ -1,11 +1,12 @@
 //! Whether a budget was kept, in words.
 
-use super::findings;
 use super::names::process_name;
 use super::verdict::limitation;
+use super::{findings, sections};
 use crate::analysis::budget::{Budget, BudgetResult, Culprit, Missing, Outcome};
 use crate::analysis::units::{bytes, signed};
-use crate::analysis::{Analysis, Change};
+use crate::analysis::{Analysis, Change, Figure};
+use crate::recording::Section;
 
 /// The option that set it.
 pub fn name(budget: Budget) -> String {
@@ -24,12 +25,13 @@ pub fn message(outcome: &Outcome) -> String {
     let is_kept = outcome.is_kept() == Some(true);
     match &outcome.result {
         BudgetResult::Size { process, size, most, culprit } => format!(
-            "{} {} {}, {} {}.{}",
+            "{} {} {}, {} {}.{}{}",
             process_name(analysis, *process),
             if outcome.budget == Budget::Growth { "grew by" } else { "peaked at" },
             bytes(*size as f64),
             if is_kept { "within" } else { "above" },
             bytes(*most as f64),
+            sections::place(culprit.as_ref().and_then(|culprit| section_of(outcome, *process, culprit))),
             culprit.as_ref().map_or(String::new(), |culprit| blame(analysis, culprit))
         ),
         BudgetResult::Compared { before, after, allowed, culprit } => format!(
@@ -40,6 +42,16 @@ pub fn message(outcome: &Outcome) -> String {
             100.0 * allowed,
             culprit.as_ref().filter(|_| !is_kept).map_or(String::new(), largest_increase)
         ),
+        &BudgetResult::OfSection { process, section, figure, most } => {
+            let mut sentences = vec![sections::against_budget(section, figure, most)];
+            if outcome.is_kept() == Some(false) {
+                let account =
+                    analysis.recording.processes[process].account.as_ref().filter(|_| figure == Figure::Growth);
+                // The line's source has no full stop, so it comes last.
+                sentences.extend(sections::blame(analysis, process, section, figure, account).into_iter().rev());
+            }
+            sentences.join(" ")
+        }
         BudgetResult::Found(finding) => {
             format!("{}: {}", findings::title(analysis, finding).text(), findings::describe(analysis, finding).message)
         }
@@ -49,6 +61,16 @@ pub fn message(outcome: &Outcome) -> String {
             sentences.join(" ")
         }
         BudgetResult::Unknown(missing) => cannot_be_checked(outcome, missing),
+    }
+}
+
+fn section_of<'a>(outcome: &Outcome<'a>, process: usize, culprit: &Culprit) -> Option<(&'a Section, usize)> {
+    match (outcome.budget, culprit) {
+        (Budget::Peak, _) => Some((outcome.analysis.section_at_peak(process)?, 0)),
+        (Budget::Growth, Culprit::Line(site, amount)) => {
+            outcome.analysis.section_of_line(site, Figure::Growth, amount.bytes)
+        }
+        _ => None,
     }
 }
 
@@ -83,6 +105,13 @@ fn cannot_be_checked(outcome: &Outcome, missing: &Missing) -> String {
         Missing::Gpu if outcome.budget == Budget::CudaBaseline => "only the baseline has GPU memory",
         Missing::Gpu => "the capture has no GPU memory",
         Missing::CudaAllocator => "it has no state of PyTorch's CUDA allocator",
+        Missing::Host => "PyTorch's snapshot tells only of its allocator on the GPU; try --max-cuda-peak",
+        Missing::WholeTrace => {
+            "the snapshot's trace is missing or has lost its start, so memory may have been higher before"
+        }
+        Missing::Section(name) => {
+            return format!("Cannot be checked: no section is called {name}. summary.json lists them.");
+        }
         Missing::Allocations(unseen) => return format!("Cannot be checked. {}", limitation(outcome.analysis, unseen)),
     };
     format!("Cannot be checked: {reason}.")

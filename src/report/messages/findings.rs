@@ -1,7 +1,7 @@
 //! A finding in words.
 
 use super::names::{memory_name, on_device};
-use super::{Wording, gpu, holders, leaks, lines, processes, retained, tables, training};
+use super::{Wording, gpu, holders, leaks, lines, processes, remedies, retained, sections, tables, training};
 use crate::analysis::findings::{Cause, Detail, Finding, FindingKind};
 use crate::analysis::{Analysis, Label};
 use crate::recording::Ending;
@@ -44,7 +44,11 @@ pub fn describe(analysis: &Analysis, finding: &Finding) -> FindingText {
     if finding.kind == FindingKind::Oom {
         add_training(analysis, finding, &mut wording);
     }
-    let message = wording.message + &elsewhere(analysis, finding);
+    if let Some(advice) = finding.holder.as_ref().and_then(|holder| remedies::for_notebook(&holder.path)) {
+        wording.advice = advice;
+    }
+    let message =
+        wording.message + &sections::place(sections::of_finding(analysis, finding)) + &elsewhere(analysis, finding);
     FindingText { headline: wording.headline, message, advice: wording.advice, facts: wording.facts }
 }
 
@@ -59,13 +63,21 @@ fn add_training(analysis: &Analysis, finding: &Finding, wording: &mut Wording) {
 }
 
 fn elsewhere(analysis: &Analysis, finding: &Finding) -> String {
-    let Some(elsewhere) = finding.elsewhere else { return String::new() };
+    let name = memory_name(analysis, finding.process, finding.device);
+    let Some(elsewhere) = finding.elsewhere else {
+        let processes = &analysis.recording.processes;
+        let has_others = processes.iter().any(|other| other.identity != processes[finding.process].identity);
+        // Without a line or a holder, and for a kill, the process is named already.
+        let is_named =
+            matches!(finding.detail, Detail::Killed(_)) || (finding.site.is_none() && finding.holder.is_none());
+        return if has_others && !is_named { format!(" That is in {name}.") } else { String::new() };
+    };
     let others = match elsewhere.processes {
         1 => "1 other process".into(),
         processes => format!("{processes} other processes"),
     };
     let more = elsewhere.amount.map_or(String::new(), |amount| format!(", with {amount} more"));
-    format!(" That is in {}; the same goes for {others}{more}.", memory_name(analysis, finding.process, finding.device))
+    format!(" That is in {name}; the same goes for {others}{more}.")
 }
 
 /// Such as `growth`, `growth on cuda:0` or `lost reference`.

@@ -62,7 +62,11 @@ pub fn out_of_memory(analysis: &Analysis, finding: &Finding, oom: &DeviceOom) ->
     let device = device_name(finding);
     let size = finding.amount;
     let asker = place(analysis, finding).unwrap_or("the job");
-    let message = format!("At {}, a request for {size} on {device} failed.", time(oom.at_ms));
+    let message = if analysis.recording.processes[finding.process].lacks_times() {
+        format!("A request for {size} on {device} failed.")
+    } else {
+        format!("At {}, a request for {size} on {device} failed.", time(oom.at_ms))
+    };
     let headline = match oom.obstacle {
         DeviceObstacle::PlanSearch => format!("{device} had no room for a workspace of {size} that cuDNN tried."),
         _ => format!("{device} ran out of memory: {asker} asked for {size}."),

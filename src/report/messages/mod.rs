@@ -14,6 +14,7 @@ pub mod overview;
 mod processes;
 mod remedies;
 pub mod retained;
+pub mod sections;
 pub mod tables;
 pub mod training;
 pub mod verdict;

@@ -7,15 +7,16 @@ use crate::recording::{DeviceIndex, Ending, Process};
 /// Such as `rank 3` or `worker`. `None` for a program of its own.
 pub fn role(analysis: &Analysis, process: &Process) -> Option<String> {
     let duty = analysis.duty(process).map(|duty| match duty {
-        Duty::ResourceTracker => "resource tracker",
-        Duty::DataLoaderWorker => "DataLoader worker",
-        Duty::Worker => "worker",
-        Duty::ForkServer => "fork server",
+        Duty::ResourceTracker => "resource tracker".into(),
+        Duty::DataLoaderWorker => "DataLoader worker".into(),
+        Duty::Worker => "worker".into(),
+        Duty::WorkerOf(library) => format!("{library} worker"),
+        Duty::ForkServer => "fork server".into(),
     });
     match (process.identity.rank, duty) {
         (Some(rank), Some(duty)) => Some(format!("{duty} of rank {rank}")),
         (Some(rank), None) => Some(format!("rank {rank}")),
-        (None, duty) => duty.map(Into::into),
+        (None, duty) => duty,
     }
 }
 
@@ -28,7 +29,11 @@ pub fn process_details(analysis: &Analysis, process: &Process, device: Option<De
     if analysis.recording.processes.iter().any(|other| other.identity.host != process.identity.host) {
         details.push(format!("on {}", process.identity.host));
     }
-    details.push(format!("pid {}", process.identity.pid));
+    details.push(if process.is_imported() {
+        "PyTorch's snapshot".into()
+    } else {
+        format!("pid {}", process.identity.pid)
+    });
     details.join(", ")
 }
 
@@ -40,7 +45,13 @@ pub fn process_name(analysis: &Analysis, number: usize) -> String {
 /// The same for what a process has on one GPU, or on the host.
 pub fn memory_name(analysis: &Analysis, number: usize, device: Option<DeviceIndex>) -> String {
     let process = &analysis.recording.processes[number];
-    format!("{} ({})", process.identity.title(), process_details(analysis, process, device))
+    format!("{} ({})", program_name(analysis, process), process_details(analysis, process, device))
+}
+
+/// A library's worker is called after the program that has started it, which says more than its own command line.
+pub fn program_name(analysis: &Analysis, process: &Process) -> String {
+    let parent = analysis.parent_of(process).filter(|_| matches!(analysis.duty(process), Some(Duty::WorkerOf(_))));
+    parent.unwrap_or(process).identity.title()
 }
 
 /// What the total of that memory is called.
@@ -62,7 +73,13 @@ pub fn signal_name(signal: i32) -> String {
 pub fn site_name(analysis: &Analysis, site: &Site) -> String {
     let label = analysis.labels[site.frame as usize].text();
     let processes = &analysis.recording.processes;
-    if processes.len() > 1 { format!("{label}  (pid {})", processes[site.process].identity.pid) } else { label }
+    match &processes[site.process] {
+        _ if processes.len() == 1 => label,
+        process if process.is_imported() => {
+            format!("{label}  ({})", process.identity.title() + &on_device(process.viewed_device))
+        }
+        process => format!("{label}  (pid {})", process.identity.pid),
+    }
 }
 
 /// The file and line of a finding, or its function where those are unknown.
@@ -81,6 +98,9 @@ pub fn source(analysis: &Analysis, site: &Site) -> Option<String> {
 /// Says which bytes a view shows.
 pub fn view_title(analysis: &Analysis, selection: &Selection) -> String {
     let subject = match selection.view {
+        View::Live if analysis.is_imported() => "Held when the snapshot was taken",
+        View::Peak if analysis.is_imported() => "Held at the trace's peak",
+        View::Allocated if analysis.is_imported() => "Allocated in the trace, freed or not",
         View::Live => "Allocated while recording and still held",
         View::Peak => "Allocated while recording and held at the peak",
         View::Allocated => "Allocated while recording, freed or not",
@@ -107,4 +127,13 @@ pub fn period(analysis: &Analysis, finding: &Finding) -> String {
 /// A sentence to append, if the rise began late.
 pub fn late_start(rise: &Rise) -> String {
     if rise.since_ms == 0 { String::new() } else { format!(" That began {} into the recording.", time(rise.since_ms)) }
+}
+
+/// What a line of Python such as `self.table: Table = load()` assigns to.
+pub fn assigned_variable(source: &str) -> Option<&str> {
+    let (target, value) = source.split_once(" = ")?;
+    let name = target.split(':').next()?.trim();
+    let is_plain = name.chars().all(|letter| letter.is_alphanumeric() || "_.".contains(letter));
+    // With a comma at its end, it is an argument of a call that spans lines.
+    (is_plain && !name.is_empty() && name != "else" && !value.trim_end().ends_with(',')).then_some(name)
 }

@@ -1,6 +1,6 @@
 //! The lines below the verdict, and the small print.
 
-use super::names::{process_details, signal_name, total_name};
+use super::names::{process_details, program_name, signal_name, total_name};
 use crate::analysis::units::{bytes, count, time};
 use crate::analysis::{Analysis, OddRank};
 use crate::recording::{Ending, Process};
@@ -18,10 +18,12 @@ pub fn overview(analysis: &Analysis, number: usize) -> String {
     let figures = match process.ending {
         Some(Ending::Dumped) => "a core dump".into(),
         Some(Ending::Inspected) => format!("{total} is {end}"),
+        _ if process.lacks_trace() => format!("{total} is {end}"),
+        _ if process.lacks_times() => format!("{total} is {end}, peak {peak}"),
         _ => format!("{total} went from {start} to {end}, peak {peak}"),
     };
     let fate = process.signal().map_or(String::new(), |signal| format!(" It died of {}.", signal_name(signal)));
-    format!("{} ({details}{python}): {figures}.{fate}", process.identity.title())
+    format!("{} ({details}{python}): {figures}.{fate}", program_name(analysis, process))
 }
 
 /// The first process and the largest, what all take together, and why `watch` captured.
@@ -57,6 +59,9 @@ pub fn odd_rank(analysis: &Analysis, odd: &OddRank) -> String {
 
 pub fn small_print(analysis: &Analysis) -> String {
     let quality = &analysis.quality;
+    if analysis.is_imported() {
+        return "This is PyTorch's own snapshot. It has no source text, no holders, and nothing of the host or of other libraries.".into();
+    }
     let Some(first) = analysis.recording.processes.iter().find(|process| process.was_recorded()) else {
         return "This is one look. To see what grows, and which line allocates it, record with `memattach PID`.".into();
     };

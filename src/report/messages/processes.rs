@@ -1,6 +1,6 @@
 //! The words for findings about a whole process: copies, mappings, spikes, and running out of memory.
 
-use super::names::{late_start, period, place, process_name, source, total_name};
+use super::names::{assigned_variable, late_start, period, place, process_name, source, total_name};
 use super::{Wording, holders};
 use crate::analysis::Analysis;
 use crate::analysis::findings::{Certainty, Finding, Killed, Spike};
@@ -51,15 +51,6 @@ pub fn mapped(analysis: &Analysis, finding: &Finding, part: Part, regions: &[(St
     }
     let headline = Some(format!("Memory is growing: {} {rose}{through}.", what.to_lowercase()));
     Wording { headline, message: format!("{what} {rose}, and it goes on.{start}"), advice: advice.into(), facts }
-}
-
-/// What a line of Python such as `self.table: Table = load()` assigns to.
-fn assigned_variable(source: &str) -> Option<&str> {
-    let (target, value) = source.split_once(" = ")?;
-    let name = target.split(':').next()?.trim();
-    let is_plain = name.chars().all(|letter| letter.is_alphanumeric() || "_.".contains(letter));
-    // With a comma at its end, it is an argument of a call that spans lines.
-    (is_plain && !name.is_empty() && name != "else" && !value.trim_end().ends_with(',')).then_some(name)
 }
 
 pub fn spike(analysis: &Analysis, finding: &Finding, spike: &Spike) -> Wording {

@@ -33,3 +33,19 @@ pub fn for_finding(analysis: &Analysis, finding: &Finding) -> Option<&'static st
     };
     REMEDIES.iter().find(applies).map(|remedy| remedy.advice)
 }
+
+/// For what IPython keeps by itself, by the path of its holder. `tests/suite/notebooks.rs` proves each.
+pub fn for_notebook(path: &str) -> Option<String> {
+    if path.starts_with("sys.last_traceback") {
+        return Some(
+            "The notebook keeps the last error for %debug, with the variables of every call that led to it. Run a cell \
+             with a small error, such as 1/0, and then one with import gc; gc.collect()."
+                .into(),
+        );
+    }
+    let (number, _) = path.strip_prefix("Out[")?.split_once(']')?;
+    Some(format!(
+        "The notebook keeps every result that a cell has shown. Run %xdel _{number} to drop this one, or %reset -f out \
+         to drop them all. Show less of large data, as with .head(), or end the cell with a semicolon."
+    ))
+}

@@ -1,6 +1,6 @@
 //! The first sentence of every report.
 
-use super::{findings, training};
+use super::{findings, sections, training};
 use crate::analysis::units::{bytes, time};
 use crate::analysis::{Analysis, Conclusion, FindingKind, Limitation};
 
@@ -37,7 +37,22 @@ fn conclusion(analysis: &Analysis, conclusion: Conclusion) -> String {
         }
         Conclusion::NothingSampled => why_empty(analysis),
         Conclusion::NoLeakSeen => format!("No leak was seen in {length}."),
+        Conclusion::Snapshot => snapshot(analysis),
+        Conclusion::Section => analysis.only_section().map(sections::figures).unwrap_or_default(),
     }
+}
+
+fn snapshot(analysis: &Analysis) -> String {
+    let processes = analysis.recording.processes.iter();
+    let devices =
+        processes.flat_map(|it| it.account.iter().flat_map(|account| &account.devices).map(move |device| (it, device)));
+    let Some((process, device)) = devices.max_by_key(|(process, device)| process.device_peak(device.index)) else {
+        return String::new();
+    };
+    let [allocated, reserved, peak] =
+        [device.allocated(), device.reserved(), process.device_peak(device.index)].map(|size| bytes(size as f64));
+    let peak = if process.lacks_trace() { String::new() } else { format!(" Its peak was {peak}.") };
+    format!("PyTorch had {allocated} in use on cuda:{}, of the {reserved} that it had reserved.{peak}", device.index)
 }
 
 pub fn limitation(analysis: &Analysis, limitation: &Limitation) -> String {

@@ -2,7 +2,7 @@
 
 use super::account;
 use super::screen::{ALARM, BOLD, FAINT, PLAIN, Screen};
-use crate::analysis::units::bytes;
+use crate::analysis::units::{bytes, count};
 use crate::analysis::{Amount, Analysis, Finding, Selection, View};
 use crate::recording::{Ending, Process};
 use crate::report::Options;
@@ -12,11 +12,12 @@ use crate::report::messages::names::{site_name, source};
 use crate::report::messages::overview::{overviews, small_print};
 use crate::report::messages::verdict::verdict;
 use crate::report::messages::warnings::warnings;
-use crate::report::messages::{dismissals, findings, training};
+use crate::report::messages::{dismissals, findings, sections, training};
 
 /// So that the summary fits one screen. The page and the JSON have the rest.
 const FINDINGS_SHOWN: usize = 2;
 const SITES_SHOWN: usize = 3;
+const SECTIONS_SHOWN: usize = 3;
 
 struct Page<'a> {
     analysis: &'a Analysis<'a>,
@@ -43,7 +44,13 @@ pub fn render(analysis: &Analysis, options: &Options) -> String {
         page.finding(finding);
     }
     if !shows_holders {
+        // These two are mostly looked at for their peak.
+        let has_peak = analysis.recording.processes.iter().any(|it| it.is_imported() && !it.lacks_trace());
+        if selection == Selection::LIVE && (has_peak || analysis.only_section().is_some()) {
+            page.sites(&Selection::PEAK);
+        }
         page.sites(&selection);
+        page.sections();
     }
     let main = analysis.findings.first().map_or(0, |finding| finding.process);
     if let Some((process, account)) =
@@ -135,6 +142,22 @@ impl Page<'_> {
         if ranked.len() > shown {
             let rest: Amount = ranked[shown..].iter().map(|(_, amount)| *amount).sum();
             self.screen.say(&format!("{rest:>15}  "), &format!("all other lines ({})", ranked.len() - shown), FAINT);
+        }
+    }
+
+    fn sections(&mut self) {
+        let (rows, others) = sections::rows(self.analysis, SECTIONS_SHOWN);
+        if rows.is_empty() {
+            return;
+        }
+        self.screen.skip_line();
+        self.screen.say("", sections::HEADING, BOLD);
+        for (peak, text) in rows {
+            self.screen.say(&format!("{peak:>15}  "), &text, PLAIN);
+        }
+        if others > 0 {
+            let rest = format!("and {} more; `memattach report --section NAME` shows one", count(others));
+            self.screen.say(&" ".repeat(17), &rest, FAINT);
         }
     }
 

@@ -1,11 +1,15 @@
 mod capture;
 mod figures;
+mod package;
 mod program;
+mod simulator;
 mod stacks;
 
 pub use capture::{Capture, Recorder, impatient_memattach, inspect, memattach, record, refusal};
 pub use figures::{Estimate, assert_exact, assert_near, assert_within};
+pub use package::{in_folder, unwrapped};
 pub use program::{Program, await_state, await_that, code_bytes, thread_ids};
+pub use simulator::Simulator;
 pub use stacks::{Stack, Stacks};
 
 use std::path::{Path, PathBuf};

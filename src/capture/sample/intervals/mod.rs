@@ -3,11 +3,13 @@
 //! A sample that stays allocated says who holds memory; one that is freed at once says little. So a stream
 //! whose blocks survive is sampled in proportion to what it holds, and the rest share the time budget.
 
+mod sections;
 #[cfg(test)]
 mod tests;
 
 use crate::probe::channel::SampleStream;
 use rustc_hash::FxHashMap;
+use sections::SectionDemands;
 
 /// The share of wall time that samples may take.
 const BUDGET: f64 = 0.004;
@@ -51,6 +53,9 @@ const TOLERATED_DEBT: f64 = 0.25;
 /// Beyond that, intervals double with each of these, up to so many times. More would blind a recording for minutes.
 const DEBT_PER_DOUBLING: f64 = 0.05;
 const MOST_DEBT: f64 = TOLERATED_DEBT + 5.0 * DEBT_PER_DOUBLING;
+
+/// At a section's start, no more streams of other threads get a new countdown.
+const MOST_NARROWED: usize = 256;
 
 #[derive(Clone, Copy)]
 struct StreamStatistics {
@@ -101,6 +106,10 @@ pub struct IntervalController {
     /// The share of wall time that samples may take here.
     budget: f64,
     random: fastrand::Rng,
+    pub sections: SectionDemands,
+    /// The seconds that sections have cost during this tick, and the part of those that their own budget pays for.
+    spent_on_sections: f64,
+    charged_to_sections: f64,
 }
 
 impl IntervalController {
@@ -124,6 +133,9 @@ impl IntervalController {
             boost: 1.0,
             budget: BUDGET,
             random: fastrand::Rng::new(),
+            sections: SectionDemands::new(),
+            spent_on_sections: 0.0,
+            charged_to_sections: 0.0,
         }
     }
 
@@ -162,18 +174,65 @@ impl IntervalController {
 
     /// Counts a sample, and returns how many blocks like it it stands for.
     pub fn sampled(&mut self, stream: SampleStream, size: u64) -> f64 {
+        if self.is_narrowed(stream) {
+            self.spend_on_section(self.cost_of_waiting());
+        }
+        self.weigh_sample(stream, size)
+    }
+
+    /// Whether a section has it sampled more densely than usual.
+    fn is_narrowed(&self, stream: SampleStream) -> bool {
+        let widest = self.sections.widest_interval(stream);
+        widest.is_finite() && self.streams.get(&stream).is_some_and(|it| widest < self.usual_interval(it))
+    }
+
+    fn spend_on_section(&mut self, seconds: f64) {
+        self.spent_on_sections += seconds;
+        self.charged_to_sections += if self.sections.has_limit() { 0.0 } else { seconds };
+    }
+
+    /// The thread has waited as for a sample, at the program's own wish.
+    pub fn note_mark(&mut self) {
+        self.new_samples += 1.0;
+        self.spent_on_sections += self.cost_of_waiting();
+    }
+
+    /// The thread has waited while a section's block was weighed.
+    pub fn note_unmap(&mut self) {
+        self.new_samples += 1.0;
+        self.spend_on_section(self.cost_of_waiting());
+    }
+
+    /// The streams whose running countdown is too wide for a section that has just begun in the thread of `own`.
+    pub fn too_wide_for_section(&mut self, own: SampleStream) -> Vec<SampleStream> {
+        let is_too_wide = |stream: SampleStream, least: f64| {
+            let (interval, is_certain) =
+                self.streams.get(&stream).map_or((FINEST_INTERVAL, false), |it| (it.interval, it.is_certain));
+            !is_certain && interval > 2.0 * self.sections.widest_interval(stream).max(least)
+        };
+        let mut streams: Vec<SampleStream> = own.of_same_thread().filter(|&stream| is_too_wide(stream, 0.0)).collect();
+        let least = if self.sections.has_limit() { 0.0 } else { FINEST_INTERVAL };
+        let others =
+            self.streams.keys().copied().filter(|&stream| is_too_wide(stream, least) && !streams.contains(&stream));
+        streams.extend(others.take(MOST_NARROWED).collect::<Vec<_>>());
+        streams
+    }
+
+    fn weigh_sample(&mut self, stream: SampleStream, size: u64) -> f64 {
         let statistics = self.count_sample(stream);
         let chance = if statistics.is_certain { 1.0 } else { -(-(size.max(1) as f64) / statistics.interval).exp_m1() };
         let scale = chance.recip().min(MOST_STOOD_FOR / size.max(1) as f64).max(1.0);
         statistics.last_size = size;
         statistics.held += scale * size as f64;
         self.held += scale * size as f64;
+        self.sections.note_sample(stream, scale * size as f64);
         scale
     }
 
     /// The same for a sample that was queued, and whose thread has drawn the next countdown with this mean.
     pub fn queued(&mut self, stream: SampleStream, size: u64, next_mean: u64) -> f64 {
-        let scale = self.sampled(stream, size);
+        let is_narrowed = self.is_narrowed(stream);
+        let scale = self.weigh_sample(stream, size);
         self.new_samples -= 1.0;
         self.queued += 1.0;
         self.newly_queued += 1.0;
@@ -181,7 +240,11 @@ impl IntervalController {
         statistics.queued += 1.0;
         statistics.interval = next_mean as f64;
         statistics.is_certain = false;
-        self.queued_to_charge += if statistics.dense_seconds_left > 0.0 { DENSE_BOOST.recip() } else { 1.0 };
+        let is_dense = statistics.dense_seconds_left > 0.0;
+        self.queued_to_charge += if is_dense && !is_narrowed { DENSE_BOOST.recip() } else { 1.0 };
+        if is_narrowed {
+            self.spend_on_section(self.cost_of_queueing());
+        }
         scale
     }
 
@@ -199,7 +262,7 @@ impl IntervalController {
         let attempts = statistics.queued + statistics.not_queued;
         let is_worthwhile = self.samples + self.new_samples + self.queued >= FEWEST_SAMPLES_FOR_QUEUE
             && (attempts < ATTEMPTS_ON_TRUST || statistics.queued >= LEAST_SHARE_QUEUED * attempts);
-        let interval = self.wanted_interval(statistics);
+        let interval = self.wanted_interval(stream, statistics);
         // A stream's blocks differ by a factor of four, and the largest must not be among those that are all sampled.
         let may_be_certain = 4.0 * statistics.last_size as f64 >= CERTAIN_INTERVALS * interval;
         (is_worthwhile && !may_be_certain).then_some(interval as u64)
@@ -246,13 +309,18 @@ impl IntervalController {
         statistics.freed += bytes;
         self.high_waters += rise;
         self.held = (self.held - bytes).max(0.0);
+        self.sections.note_free(stream, bytes);
     }
 
     fn overdraft(&self) -> f64 {
         (-self.credit - TOLERATED_DEBT).max(0.0)
     }
 
-    fn wanted_interval(&self, statistics: &StreamStatistics) -> f64 {
+    fn wanted_interval(&self, stream: SampleStream, statistics: &StreamStatistics) -> f64 {
+        self.usual_interval(statistics).min(self.sections.widest_interval(stream))
+    }
+
+    fn usual_interval(&self, statistics: &StreamStatistics) -> f64 {
         // The newest sample has had no chance to be freed.
         let survived = (statistics.held - statistics.interval).max(0.0);
         let share_of = |held: f64| held / (held + statistics.freed).max(1.0);
@@ -276,7 +344,7 @@ impl IntervalController {
     /// The bytes until the stream's next sample.
     pub fn next_countdown(&mut self, stream: SampleStream) -> u64 {
         let statistics = *self.statistics(stream);
-        let interval = self.wanted_interval(&statistics);
+        let interval = self.wanted_interval(stream, &statistics);
         let is_certain = statistics.last_size as f64 >= CERTAIN_INTERVALS * interval;
         *self.statistics(stream) = StreamStatistics { interval, is_certain, ..statistics };
         self.redraw(stream)
@@ -294,7 +362,7 @@ impl IntervalController {
     pub fn stale_streams(&self) -> Vec<SampleStream> {
         self.streams
             .iter()
-            .filter(|(_, statistics)| statistics.interval > 2.0 * self.wanted_interval(statistics))
+            .filter(|(_, statistics)| statistics.interval > 2.0 * self.usual_interval(statistics))
             .map(|(&stream, _)| stream)
             .collect()
     }
@@ -319,6 +387,8 @@ impl IntervalController {
         self.spent = self.spent * fade + spent;
         self.samples = self.samples * fade + samples;
         let spent = spent + std::mem::take(&mut self.queued_to_charge) * self.cost_of_queueing();
+        let spent = (spent - std::mem::take(&mut self.spent_on_sections)).max(0.0);
+        self.sections.advance(elapsed, std::mem::take(&mut self.charged_to_sections));
         self.credit = (self.credit + self.budget * self.boost * elapsed - spent).clamp(-MOST_DEBT, MOST_CREDIT);
 
         // Once a burst such as a program's imports is over, repaying it from the budget would take a minute.

@@ -8,7 +8,7 @@ use super::macros::{message, one_of};
 use crate::recording::file::stored::{Load, Store, UnknownValues, Unreadable};
 use crate::recording::{
     account, blind_spots, device, history, holders, memory_history, model, moments, package, process, provenance,
-    stacks, tables, training, usage, warnings,
+    sections, stacks, tables, training, usage, warnings,
 };
 
 one_of!(model::Record {
@@ -45,6 +45,7 @@ one_of!(process::Update {
     21 modules: List<MappedModule> = modules in Modules(modules),
     22 frame_addresses: List<Pair<u32, u64>> = addresses in FrameAddresses(addresses),
     23 training: List<Training> = training in Training(training),
+    24 sections: Sections = sections in Sections(sections),
 });
 
 one_of!(memory_history::Step {
@@ -457,4 +458,34 @@ message!(training::Training {
     5 (message, repeated) layers: Vec<Layer>,
     6 (string, optional) optimizer: Option<String>,
     7 (bool) is_evaluating: bool,
+});
+
+message!(sections::SectionStack {
+    1 (uint32) stack: u32,
+    2 (message, required) at_peak: Held,
+    3 (message, required) usage: Usage,
+});
+
+message!(sections::Section {
+    1 (uint32) number: u32,
+    2 (string) name: String,
+    3 (uint32) depth: u32,
+    4 (uint64) start_us: u64,
+    5 (uint64) end_us: u64,
+    6 (bool) is_whole: bool,
+    7 (message, required) peak: Estimate,
+    8 (message, required) kept: Estimate,
+    9 (uint64) released: u64,
+    10 (uint64) resolution: u64,
+    11 (uint64) rss_start: u64,
+    12 (uint64) rss_high: u64,
+    13 (uint64) rss_end: u64,
+    14 (uint64) highest_rise: u64,
+    15 (uint64) last_rise: u64,
+    16 (message, repeated) stacks: Vec<SectionStack>,
+});
+
+message!(sections::Sections {
+    1 (message, repeated) list: Vec<Section>,
+    2 (uint64) omitted: u64,
 });
