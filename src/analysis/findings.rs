@@ -465,6 +465,8 @@ pub enum DismissalReason {
     CoveredBy(FindingKind),
     /// It is larger in the last snapshot, but nothing shows that it goes on growing.
     NoTrend,
+    /// It is what pytest keeps for the tests that have run.
+    TestResults,
     /// There are too many larger findings of its rank.
     Outranked,
 }

@@ -76,7 +76,7 @@ impl<'a> Analysis<'a> {
         if !is_of_devices(recording) {
             rulings.extend(rulings_on_devices(recording, &labels, &sites));
         }
-        let resolution::Resolution { findings, dismissals } = resolution::resolve(rulings, &sites, &labels);
+        let resolution::Resolution { findings, dismissals } = resolution::resolve(rulings, recording, &sites, &labels);
         Self { recording, labels, sites, findings, dismissals, quality: Quality::of(recording) }
     }
 

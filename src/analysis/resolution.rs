@@ -3,8 +3,9 @@
 
 use super::findings::*;
 use super::rules::Ruling;
-use super::thresholds::{MOST_NOTES, MOST_PROBLEMS};
-use super::{Label, Site};
+use super::thresholds::{MOST_KEPT_FOR_A_TEST, MOST_NOTES, MOST_PROBLEMS};
+use super::{Label, Role, Site};
+use crate::recording::Recording;
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,7 +17,7 @@ pub struct Resolution {
 }
 
 /// `rulings` has one list for each memory: a process's own, or what it has on one GPU.
-pub fn resolve(rulings: Vec<Vec<Ruling>>, sites: &[Site], labels: &[Label]) -> Resolution {
+pub fn resolve(rulings: Vec<Vec<Ruling>>, recording: &Recording, sites: &[Site], labels: &[Label]) -> Resolution {
     let mut dismissals = Vec::new();
     let mut findings = Vec::new();
     for of_one_memory in rulings {
@@ -29,6 +30,8 @@ pub fn resolve(rulings: Vec<Vec<Ruling>>, sites: &[Site], labels: &[Label]) -> R
         }
         findings.extend(drop_covered(&candidates, &mut dismissals));
     }
+    let of_pytest = findings.extract_if(.., |finding| is_pytests_own(finding, recording, sites, labels));
+    dismissals.extend(of_pytest.map(|finding| finding.dismissed(DismissalReason::TestResults)));
     findings.sort_by(by_importance);
     let mut findings = merge_across_processes(findings, |site| &labels[sites[site].frame as usize]);
     // Merging has made some of them larger.
@@ -36,6 +39,20 @@ pub fn resolve(rulings: Vec<Vec<Ruling>>, sites: &[Site], labels: &[Label]) -> R
     let findings = keep_the_first_few(findings, &mut dismissals);
     dismissals.sort_by(|a, b| b.amount.bytes.total_cmp(&a.amount.bytes));
     Resolution { findings, dismissals }
+}
+
+/// pytest keeps a little for each test until its run ends. What a test or a fixture has allocated is the user's.
+fn is_pytests_own(finding: &Finding, recording: &Recording, sites: &[Site], labels: &[Label]) -> bool {
+    let frame = finding.site.map(|site| sites[site].frame as usize);
+    let package = finding.package.as_ref().or_else(|| recording.frames[frame?].package.as_ref());
+    let count_tests = || {
+        let sections = &recording.processes[finding.process].sections;
+        sections.list.iter().filter(|section| section.is_test()).count() as f64 + sections.omitted as f64
+    };
+    finding.is_getting_worse()
+        && package.is_some_and(|package| package.name == "pytest")
+        && frame.is_none_or(|frame| labels[frame].role != Role::User)
+        && finding.amount.bytes <= count_tests() * MOST_KEPT_FOR_A_TEST
 }
 
 /// Whether `better` says all that `other` does. Both are about the same memory.
@@ -193,7 +210,7 @@ mod tests {
         use FindingKind::{Held, Spike};
         let kinds = [[Held; 5], [Spike; 5]].concat();
         let rulings = kinds.into_iter().map(|kind| Finding::note(kind, 0, 1.0, Detail::Copies).into()).collect();
-        let resolution = resolve(vec![rulings], &[], &[]);
+        let resolution = resolve(vec![rulings], &Recording::default(), &[], &[]);
         let kept: Vec<FindingKind> = resolution.findings.iter().map(|finding| finding.kind).collect();
         assert_eq!(kept, [Held, Held, Held, Spike]);
         assert_eq!(resolution.dismissals.len(), 6);

@@ -71,6 +71,10 @@ impl Section {
         }
     }
 
+    pub fn is_test(&self) -> bool {
+        self.name.contains(".py::")
+    }
+
     fn contains(&self, inner: &Self) -> bool {
         self.start_us <= inner.start_us && inner.end_us <= self.end_us
     }
@@ -114,12 +118,13 @@ impl<'a> SectionLines<'a> {
 }
 
 impl Analysis<'_> {
-    /// Each with the number of its process, largest first.
+    /// Each with the number of its process, largest first. The highest of thousands of estimates would mostly be those
+    /// with the largest errors, so they go by the low end of their ranges.
     pub fn ranked_sections(&self, figure: Figure) -> Vec<(usize, &Section)> {
         let processes = self.recording.processes.iter().enumerate();
         let mut all: Vec<_> =
             processes.flat_map(|(number, process)| process.sections.list.iter().map(move |it| (number, it))).collect();
-        all.sort_by(|a, b| b.1.amount(figure).bytes.total_cmp(&a.1.amount(figure).bytes));
+        all.sort_by(|a, b| b.1.amount(figure).at_least().total_cmp(&a.1.amount(figure).at_least()));
         all
     }
 

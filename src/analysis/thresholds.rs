@@ -188,3 +188,6 @@ pub const SMALLEST_LAYER_SHARE: f64 = 0.02;
 pub const EQUAL_LAYER_SHARE: f64 = 0.2;
 /// A GPU's peak is mentioned beside a training step's if it is so many times as high.
 pub const HIGHER_PEAK_FACTOR: f64 = 1.1;
+
+/// pytest's reports and bookkeeping for one test, which measure about 8 KiB.
+pub const MOST_KEPT_FOR_A_TEST: f64 = 32.0 * 1024.0;

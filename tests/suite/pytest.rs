@@ -100,6 +100,20 @@ fn under_run_the_finding_and_the_budget_name_the_test() {
     check_without_plugin("3.12");
 }
 
+#[test]
+#[ignore = "needs scripts/test"]
+fn what_pytest_keeps_for_each_test_is_no_leak_and_what_the_tests_keep_is() {
+    for leaks in [false, true] {
+        let folder = TempDir::new().unwrap();
+        let mut command = in_folder("3.12", folder.path(), &["test_many.py"]);
+        let text =
+            run(command.envs(leaks.then_some(("LEAK", "1"))).args(["-m", "pytest", "-q", "--memattach=capture"]));
+        let capture = Capture::read(text, folder);
+        assert_eq!(capture.has_problem(), leaks, "{}", capture.report(&["--explain"]));
+        assert!(!leaks || capture.summary["findings"][0]["holder"] == "test_many.SEEN", "{}", capture.report(&[]));
+    }
+}
+
 mod extended {
     #[test]
     #[ignore = "needs scripts/test --all"]

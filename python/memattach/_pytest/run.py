@@ -117,9 +117,13 @@ class Worker(Connection):
 
 
 def table(heading: str, tests: list[dict[str, Any]], figure: str) -> list[str]:
+    def at_least(test: dict[str, Any]) -> int:
+        """The highest of thousands of estimates would mostly be those with the largest errors."""
+        return int(test[figure] - test[f"{figure}_error"])
+
     lines = []
-    for test in sorted(tests, key=lambda test: -test[figure])[:ROWS_SHOWN]:
-        if test[figure] >= SMALLEST_SHOWN:
+    for test in sorted(tests, key=at_least, reverse=True)[:ROWS_SHOWN]:
+        if at_least(test) >= SMALLEST_SHOWN:
             site = test.get(f"{figure}_site", {})
             place = f"  ({Path(site['file']).name}:{site['line']})" if "line" in site else ""
             lines.append(f"{amount(test[figure], test[f'{figure}_error']):>15}  {test['name']}{place}")

@@ -72,7 +72,8 @@ impl OpenSection {
         stacks.sort_by_key(|it| it.stack);
         let (kept, released) = (self.total.resident.estimate(), self.released.at_least() as u64);
         let section = Section { kept, released, stacks, ..self.section };
-        (!self.is_minor || section.peak.bytes.max(section.highest_rise) >= SMALLEST_MINOR).then_some(section)
+        let is_large = (self.peak_floor as u64).max(section.highest_rise) >= SMALLEST_MINOR;
+        (!self.is_minor || is_large).then_some(section)
     }
 }
 

@@ -11,7 +11,7 @@ use super::tree::{EdgeRank, HolderTree};
 use super::{garbage, interpreter, jax, lost, native_roots};
 use crate::heap::blocks::BlockId;
 use crate::heap::graph::{Graph, LiveObjectReader};
-use crate::heap::objects::{Shape, locals};
+use crate::heap::objects::{MemberReader, Shape, locals};
 use crate::pyframes::PythonFrame;
 use crate::recording::Origin;
 use crate::remote::memory::Paged;
@@ -35,6 +35,15 @@ fn library_globals(graph: &Graph, modules: &[PythonModule], shapes: &[Shape]) ->
     let tables = libraries.flat_map(|module| graph.edges(module.dict)).filter(|&&id| graph.kind(id).is_storage());
     let values = tables.flat_map(|&table| graph.edges(table)).copied();
     values.filter(|&id| graph.shape_of(id).is_some_and(|shape| shapes.contains(&shape))).collect()
+}
+
+/// What has imported the user's modules. pytest's loader leads to all of its state.
+fn loaders(graph: &Graph, modules: &[PythonModule]) -> Vec<BlockId> {
+    const EARLY_ENTRIES: u64 = 8;
+    let reader = MemberReader::new(graph.memory, graph.layout());
+    let own = modules.iter().filter(|module| module.origin == Origin::User);
+    let members = own.flat_map(|module| reader.members(graph.address(module.dict), EARLY_ENTRIES));
+    members.filter(|it| it.name == "__loader__").filter_map(|it| graph.resolve(it.object)).collect()
 }
 
 fn group_name(frame: &PythonFrame) -> String {
@@ -146,7 +155,8 @@ fn add_variables(tree: &mut HolderTree, modules: &[PythonModule], frames: &[Fram
         tree.reserve(module.dict);
     }
     // What a library's functions and classes lead to is the library's, also where the user has imported them.
-    let definitions = library_globals(tree.graph, modules, &[Shape::Function, Shape::Type]);
+    let mut definitions = library_globals(tree.graph, modules, &[Shape::Function, Shape::Type]);
+    definitions.extend(loaders(tree.graph, modules));
     for &id in &definitions {
         tree.reserve(id);
     }

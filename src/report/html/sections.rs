@@ -9,7 +9,7 @@ const ROWS_SHOWN: usize = 15;
 
 pub fn render(analysis: &Analysis) -> String {
     let (rows, others) = rows(analysis, ROWS_SHOWN);
-    let Some(highest) = rows.first().map(|(peak, _)| peak.bytes as u64) else { return String::new() };
+    let Some(highest) = rows.iter().map(|(peak, _)| peak.bytes as u64).max() else { return String::new() };
     let rest = if others > 0 { format!("There are {} more. ", count(others)) } else { String::new() };
     format!(
         "<section id=\"sections\"><h2>{HEADING}</h2>{}<p class=\"help\">{rest}\

@@ -40,6 +40,7 @@ pub fn reason(dismissal: &Dismissal) -> (&'static str, String) {
         }
         DismissalReason::StartUp => ("start-up", "It rose only briefly, as every step of a starting program does."),
         DismissalReason::FewBlocks => ("few-blocks", "A few blocks in a short while look like one result being built."),
+        DismissalReason::TestResults => ("test-results", "pytest keeps a little for each test until its run ends."),
         DismissalReason::Import => ("import", "It was importing modules, which happens once."),
         DismissalReason::JudgedAsCopies => {
             ("copies", "These are copies of pages that fork had shared, which are judged for the whole process.")

@@ -16,8 +16,8 @@ pub const GARBAGE_ADVICE: &str = "gc.collect() frees them. Turn the collector ba
     break the cycle, such as with a weakref for the link back.";
 pub const GRAPH_ADVICE: &str =
     "Store loss.item() or loss.detach() instead of the tensor, and evaluate under torch.no_grad().";
-pub const VIEWS_ADVICE: &str =
-    "Store a copy of the part that you need: .copy() in NumPy and pandas, .clone() in PyTorch, .take() in Arrow.";
+pub const VIEWS_ADVICE: &str = "Store a copy of the part that you need: .copy() in NumPy and pandas, .clone() in PyTorch, \
+    .take() in Arrow, pl.read_ipc(part.write_ipc(None).getvalue()) in polars.";
 
 /// Such as `app.CACHE (dict, 120 MiB)`.
 pub fn with_size(holder: &HolderEvidence) -> String {

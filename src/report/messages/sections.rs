@@ -12,7 +12,7 @@ const SMALLEST_GROWTH: f64 = 64.0 * 1024.0;
 
 /// Such as `test a.py::test_b` or `section load`.
 fn title(section: &Section) -> String {
-    format!("{} {}", if section.name.contains(".py::") { "test" } else { "section" }, section.name)
+    format!("{} {}", if section.is_test() { "test" } else { "section" }, section.name)
 }
 
 pub fn figures(section: &Section) -> String {
@@ -41,8 +41,9 @@ pub fn rows(analysis: &Analysis, most: usize) -> (Vec<(Amount, String)>, u64) {
             None if section.is_unsampled() => remarks.push("known only from RSS".into()),
             None => {}
         }
-        let growth = section.amount(Figure::Growth).bytes;
-        remarks.extend((growth.abs() >= SMALLEST_GROWTH).then(|| format!("{} at its end", signed(growth))));
+        let growth = section.amount(Figure::Growth);
+        let is_sure = growth.bytes.abs() - growth.error() >= SMALLEST_GROWTH;
+        remarks.extend(is_sure.then(|| format!("{} at its end", signed(growth.bytes))));
         let times = names[&*section.name];
         remarks.extend((times > 1).then(|| format!("the highest of {}", count(times))));
         remarks.extend((!section.is_whole).then(|| "recorded only in part".into()));
