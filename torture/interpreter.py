@@ -1,9 +1,11 @@
 """Keeps changing what a thread that queues a sample must follow: frames, thread states, stacks and code.
+It also marks sections.
 
 Prints `READY <pid>`, and answers each line with `OK 0`, or with `BAD` once a result has been wrong.
 """
 
 import ctypes
+import mmap
 import os
 import sys
 import threading
@@ -55,12 +57,25 @@ def in_deep_stacks():
         work(depth)
 
 
+def in_sections():
+    """Marks them as the Python package and pytest do, and unmaps a block that is not full."""
+    number = libc.a64l(b"[memattach]+0 work")
+    os.putenv("PYTEST_CURRENT_TEST", "a.py::test (call)")
+    with mmap.mmap(-1, 4 << 20, flags=mmap.MAP_PRIVATE) as block:
+        block[0] = 1
+        work()
+    os.unsetenv("PYTEST_CURRENT_TEST")
+    libc.a64l(b"[memattach]-%d" % number)
+    if libc.a64l(b"./1") != 12352 or libc.getenv(b"PYTEST_CURRENT_TEST"):
+        wrong.append("a probed function")
+
+
 def repeat(job):
     while True:
         job()
 
 
-for job in (in_greenlets, in_foreign_thread, in_passing_code, in_deep_stacks):
+for job in (in_greenlets, in_foreign_thread, in_passing_code, in_deep_stacks, in_sections):
     threading.Thread(target=repeat, args=(job,), daemon=True).start()
 print("READY", os.getpid(), flush=True)
 for _ in sys.stdin:

@@ -158,8 +158,6 @@ fn rulings_on_devices(host: &Recording, labels: &[Label], host_sites: &[Site]) -
     };
     let mut rulings = apply_rules(&view, labels, &view_sites);
     for of_device in &mut rulings {
-        // PyTorch's allocator makes churn on a GPU cheap.
-        of_device.retain(|ruling| !matches!(ruling, Ruling::Found(finding) if finding.kind == FindingKind::Churn));
         for ruling in of_device {
             match ruling {
                 Ruling::Found(finding) => {

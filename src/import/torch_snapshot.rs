@@ -16,7 +16,7 @@ const LONGEST_NAME: usize = 4096;
 /// No block is larger, and no trace is longer.
 const LARGEST: u64 = 1 << 40;
 const LONGEST_MS: u64 = 365 * 86_400_000;
-const NO_STACK: &str = "[no stack was recorded]";
+const NO_STACK: &str = "[allocated while PyTorch kept no stacks]";
 /// CPython's own functions, which PyTorch leaves between the Python frames.
 const INTERPRETER_FOLDERS: [&str; 4] = ["/Objects/", "/Python/", "/Include/", "/Modules/"];
 
@@ -65,6 +65,15 @@ pub fn read(content: &[u8], name: &str) -> Result<Recording> {
     devices.retain(|_, it| !it.segments.is_empty() || it.trace.iter().any(|entry| entry.action != Action::Snapshot));
     ensure!(!devices.is_empty(), "the snapshot is empty: PyTorch had used no GPU memory\nTake it later in the job.");
     importer.finish(devices, began_us > 0)
+}
+
+/// PyTorch writes one before the name of a template, as in `void at::native::fill<float>(…)`.
+fn without_return_type(name: &str) -> &str {
+    let head = name.split(['<', '(']).next().unwrap_or_default();
+    match head.rsplit_once(' ') {
+        Some((kind, _)) if !head.contains("operator") => &name[kind.len() + 1..],
+        _ => name,
+    }
 }
 
 impl<'a> Importer<'a> {
@@ -161,7 +170,7 @@ impl<'a> Importer<'a> {
         Ok(self.builder.stack_of(0, frames)?)
     }
 
-    /// `None` for the interpreter's own.
+    /// `None` for the interpreter's own, and for one without a name.
     fn frame(&mut self, value: Value) -> Option<FrameId> {
         if let Some(&known) = self.frames.get(&value) {
             return known;
@@ -176,7 +185,11 @@ impl<'a> Importer<'a> {
         } else {
             // A native frame without debug data has `??` or nothing for its file, and 0 for its line.
             let line = line.filter(|&line| line > 0);
-            (!is_interpreter).then(|| Frame { file: line.map(|_| file), line, ..Frame::named(FrameKind::Native, name) })
+            (!is_interpreter && !matches!(&*name, "" | "??")).then(|| Frame {
+                file: line.map(|_| file),
+                line,
+                ..Frame::named(FrameKind::Native, without_return_type(&name))
+            })
         };
         let id = frame.map(|frame| self.builder.frame(frame));
         self.frames.insert(value, id);
@@ -186,7 +199,7 @@ impl<'a> Importer<'a> {
     fn finish(mut self, devices: BTreeMap<DeviceIndex, DeviceSnapshot>, has_times: bool) -> Result<Recording> {
         let has_stacks = self.builder.node_count() > 0;
         let marker = self.builder.frame(Frame::named(FrameKind::Missing, NO_STACK));
-        let no_stack = self.ending_in_allocator(vec![marker])?;
+        let no_stack = self.builder.stack_of(0, vec![marker])?;
         let entries = || devices.values().flat_map(|device| &device.trace);
         let elapsed_ms = entries().map(|entry| entry.time_ms.max(has_times.into())).max().unwrap_or(0);
         let samples = entries().filter(|entry| entry.action == Action::Alloc).count() as u64;
@@ -259,6 +272,13 @@ mod tests {
         let Ok(recording) = read(bytes, "a") else { return false };
         let (view, _) = recording.on_devices(None).unwrap();
         Analysis::new(&view).findings.iter().all(|finding| finding.process < view.processes.len())
+    }
+
+    #[test]
+    fn native_names_start_with_their_namespace() {
+        let names =
+            ["_object* torch::add<&f>(a, b c)", "operator new(unsigned long)", "at::(anonymous namespace)::f()"];
+        assert_eq!(names.map(without_return_type), ["torch::add<&f>(a, b c)", names[1], names[2]]);
     }
 
     proptest! {

@@ -44,6 +44,10 @@ fn check_snapshots(truths: &Value, path: impl Fn(&str) -> std::path::PathBuf) {
 
     assert!(summary("wrapped")["warnings"].to_string().contains("cuda:0 has wrapped"));
     let bare = summary("no-history");
+    assert_eq!(
+        bare["processes"][0]["live"]["sites"][0]["site"]["function"],
+        "[allocated while PyTorch kept no stacks]"
+    );
     assert!(
         bare["processes"][0]["cuda"][0].get("peak").is_none()
             && bare["warnings"].to_string().contains("peak is unknown")

@@ -52,7 +52,13 @@ impl SiteContext<'_> {
     pub fn examine(&self, index: usize, site: &Site, curve: &Curve) -> SiteEvidence {
         let recording = self.recording;
         let held = site.amount(recording, &Selection::LIVE);
-        let special_ways = [FrameKind::FirstTouch, FrameKind::PageFault, FrameKind::CopyOnWrite, FrameKind::Mapped];
+        let special_ways = [
+            FrameKind::FirstTouch,
+            FrameKind::PageFault,
+            FrameKind::CopyOnWrite,
+            FrameKind::Mapped,
+            FrameKind::Missing,
+        ];
         let obtained_by = special_ways.into_iter().find(|&kind| site.held_through(recording, kind) > held.bytes / 2.0);
         let mut evidence = SiteEvidence {
             index,

@@ -174,6 +174,10 @@ fn diagnose(evidence: &ProcessEvidence, account: &Account, id: HolderId) -> Find
     let is_native = is_native(evidence.snapshots.as_ref(), account, id);
     let cause = match stored.origin {
         Origin::User if is_native && holder.inside.is_none() => Cause::NativeOwner,
+        // Python keeps nothing of its own in `builtins`. A pickled function has no other place for a cache.
+        Origin::Library if holder.path.starts_with("builtins.") && holder.is_container() && holder.inside.is_none() => {
+            Cause::Container
+        }
         Origin::Native if is_native && (stored.package.is_some() || blame.package.is_some()) => Cause::LibraryState,
         Origin::Interpreter if is_native && blame.package.is_some() => Cause::LibraryState,
         Origin::Garbage if evidence.snapshots.as_ref().is_some_and(|it| it.has_garbage_outlived_a_collection(id)) => {

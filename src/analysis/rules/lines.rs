@@ -35,7 +35,8 @@ fn note(evidence: &ProcessEvidence, site: &SiteEvidence, kind: FindingKind, amou
 
 pub fn holding(evidence: &ProcessEvidence, site: &SiteEvidence) -> Option<Ruling> {
     let least = SMALLEST_HOLDING.max(HOLDING_SHARE * evidence.process.rss_end() as f64);
-    if site.held.at_least() < least || site.obtained_by == Some(FrameKind::CopyOnWrite) {
+    // PyTorch's snapshot may have blocks without any stack.
+    if site.held.at_least() < least || matches!(site.obtained_by, Some(FrameKind::CopyOnWrite | FrameKind::Missing)) {
         return None;
     }
     let detail =
@@ -68,8 +69,8 @@ pub fn churn(evidence: &ProcessEvidence, site: &SiteEvidence) -> Option<Ruling> 
     if freed.at_least() < SLOWEST_CHURN * seconds.max(1.0) || freed.bytes < CHURN_FACTOR * site.requested.bytes {
         return None;
     }
-    // A few large results are steps of the job.
-    if site.allocated_blocks < FEWEST_BLOCKS {
+    // A few large results are steps of the job, and PyTorch's allocator makes churn on a GPU cheap.
+    if site.allocated_blocks < FEWEST_BLOCKS || evidence.process.viewed_device.is_some() {
         return None;
     }
     let detail = Detail::Churn { blocks: site.allocated_blocks, per_second: freed.bytes / seconds };

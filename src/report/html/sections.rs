@@ -14,6 +14,9 @@ pub fn render(analysis: &Analysis) -> String {
     format!(
         "<section id=\"sections\"><h2>{HEADING}</h2>{}<p class=\"help\">{rest}\
          <code>memattach report --section NAME</code> makes a report of one.</p></section>",
-        table(highest, rows.into_iter().map(|(peak, text)| (peak.bytes as u64, vec![text, peak.range()])))
+        table(
+            highest,
+            rows.into_iter().map(|(peak, text)| (peak.bytes as u64, vec![format!("{} {text}", peak.range())]))
+        )
     )
 }
