@@ -2,7 +2,7 @@
 
 use super::blind_spots::Limitation;
 use super::diff::{Change, Comparison};
-use super::{Amount, Analysis, Figure, Finding, FindingKind, Selection, Site};
+use super::{Amount, Analysis, Doubt, Figure, Finding, FindingKind, Selection, Site};
 use crate::recording::{Process, Recording, Section, Unseen, WarningKind};
 
 /// A holder is blamed for a peak in place of a line that has less than this share of its size.
@@ -94,9 +94,13 @@ pub enum Missing {
     CudaAllocator,
     Allocations(Limitation),
     Section(String),
+    WholeSection,
+    /// A rise is above what is allowed, but by less than the samples can tell.
+    Precision,
     /// PyTorch's snapshot knows nothing of the host, and of the peak only what its trace shows.
     Host,
     WholeTrace,
+    Times,
 }
 
 impl Outcome<'_> {
@@ -158,7 +162,11 @@ impl<'a> Budgets<'a> {
                 None => {}
             }
             if let Some(before) = baseline.devices.as_ref().filter(|_| self.section.is_none()) {
-                outcomes.push(on_devices(Budget::CudaBaseline, &|after| compare(before, after, allowed)));
+                let mut outcome = on_devices(Budget::CudaBaseline, &|after| compare(before, after, allowed));
+                if outcome.is_kept() == Some(false) && lacks_whole_trace(baseline.host.recording) {
+                    outcome.result = BudgetResult::Unknown(Missing::WholeTrace);
+                }
+                outcomes.push(outcome);
             }
         }
         if host.recording.processes.iter().any(|process| process.ending.is_none()) {
@@ -166,7 +174,7 @@ impl<'a> Budgets<'a> {
                 outcome.result = BudgetResult::Unknown(Missing::Ending);
             }
         }
-        if [WarningKind::NoTrace, WarningKind::WrappedTrace].iter().any(|&kind| host.recording.warnings.has(kind)) {
+        if lacks_whole_trace(host.recording) {
             let is_of_peak = |outcome: &Outcome| matches!(outcome.budget, Budget::CudaPeak | Budget::CudaBaseline);
             for outcome in outcomes.iter_mut().filter(|outcome| is_of_peak(outcome) && outcome.is_kept() == Some(true))
             {
@@ -194,13 +202,23 @@ fn check_section<'a>(analysis: &'a Analysis, name: &str, figure: Figure, most: u
 }
 
 fn compare_sections<'a>(before: &Analysis, after: &Analysis, name: &str, allowed: f64) -> BudgetResult<'a> {
-    let peak = |side| Some(sections_named(side, name, Figure::Peak).first()?.1.amount(Figure::Peak));
-    let Some((before, after)) = peak(before).zip(peak(after)) else {
+    let highest = |side| Some(sections_named(side, name, Figure::Peak).first()?.1);
+    let Some((before, after)) = highest(before).zip(highest(after)) else {
         return BudgetResult::Unknown(Missing::Section(name.into()));
     };
-    // Both are estimates, and a rise within their ranges may be chance.
-    let allowed = allowed + [before, after].into_iter().sum::<Amount>().error() / before.bytes.max(1.0);
-    BudgetResult::Compared { before: before.bytes, after: after.bytes, allowed, culprit: None }
+    match after.is_near(before, allowed) {
+        Ok(_) => {
+            let [before, after] = [before, after].map(|section| section.amount(Figure::Peak).bytes);
+            BudgetResult::Compared { before, after, allowed, culprit: None }
+        }
+        Err(Doubt::Incomplete) => BudgetResult::Unknown(Missing::WholeSection),
+        Err(_) => BudgetResult::Unknown(Missing::Precision),
+    }
+}
+
+/// Whether it is PyTorch's snapshot, and its peak may have been higher than its trace shows.
+fn lacks_whole_trace(recording: &Recording) -> bool {
+    [WarningKind::NoTrace, WarningKind::WrappedTrace].iter().any(|&kind| recording.warnings.has(kind))
 }
 
 /// In a process that was recorded from its first instruction, start-up is no growth, so only the second half counts.
@@ -260,6 +278,9 @@ fn look_for<'a>(analysis: &'a Analysis, kind: FindingKind) -> BudgetResult<'a> {
     }
     if analysis.recording.warnings.has(WarningKind::NoTrace) && kind != CudaFragmentation {
         return BudgetResult::Unknown(Missing::WholeTrace);
+    }
+    if matches!(kind, Growth | Spike) && analysis.recording.processes.iter().any(Process::lacks_times) {
+        return BudgetResult::Unknown(Missing::Times);
     }
     let mut accounts = analysis.recording.processes.iter().flat_map(|process| &process.account);
     let (is_captured, needed) = match kind {

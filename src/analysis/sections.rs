@@ -11,8 +11,10 @@ const EXPLAINED_BYTES: f64 = 8.0 * 1024.0 * 1024.0;
 const WIDEST_DECIDING_RANGE: f64 = 0.15;
 /// An inner section stands for an outer one if it has this share of its bytes.
 const INNER_SHARE: f64 = 0.9;
-/// A section is named for a line if it has this share of the line's bytes.
-const LEAST_NAMED_SHARE: f64 = 0.1;
+/// Sections are named for a line if they have this share of the line's bytes.
+const LEAST_SHARE_OF_LINE: f64 = 0.8;
+/// A section in which the process was at its peak is named if it has added this share of that peak.
+const LEAST_SHARE_OF_PEAK: f64 = 0.1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Figure {
@@ -68,6 +70,21 @@ impl Section {
             Err(Doubt::Unsampled)
         } else {
             Ok(amount.bytes <= limit)
+        }
+    }
+
+    /// Whether its peak is at most the share `allowed` above that of `baseline`.
+    pub fn is_near(&self, baseline: &Self, allowed: f64) -> Result<bool, Doubt> {
+        let [before, after] = [baseline, self].map(|section| section.amount(Figure::Peak));
+        let excess = after.bytes - before.bytes * (1.0 + allowed);
+        if baseline.is_whole && excess > [before, after].into_iter().sum::<Amount>().error() {
+            Ok(false)
+        } else if !self.is_whole || (!baseline.is_whole && excess > 0.0) {
+            Err(Doubt::Incomplete)
+        } else if excess > 0.0 {
+            Err(Doubt::TooCoarse)
+        } else {
+            Ok(true)
         }
     }
 
@@ -150,7 +167,7 @@ impl Analysis<'_> {
             .iter()
             .filter(|(other, _)| figure == Figure::Growth && other.depth == section.depth && is_apart(other));
         let (count, sum) = others.fold((0, size), |(count, sum), (_, size)| (count + 1, sum + size));
-        (sum >= LEAST_NAMED_SHARE * bytes).then_some((section, count))
+        (sum >= LEAST_SHARE_OF_LINE * bytes).then_some((section, count))
     }
 
     /// The section that has raised a process to its peak.
@@ -161,7 +178,7 @@ impl Analysis<'_> {
         let peak = process.peak() as f64;
         let high = process.sections.list.iter().filter(|section| height(section) >= INNER_SHARE * peak);
         let (section, size) = telling(&high.map(|section| (section, rise(section))).collect::<Vec<_>>())?;
-        (size >= LEAST_NAMED_SHARE * peak).then_some(section)
+        (size >= LEAST_SHARE_OF_PEAK * peak).then_some(section)
     }
 }
 
@@ -184,5 +201,17 @@ mod tests {
         assert_eq!([judge(&coarse, 11), judge(&coarse, 20)], [Err(Doubt::TooCoarse), Ok(true)]);
         let unseen = Section { highest_rise: 90 * MIB, last_rise: 90 * MIB, ..section };
         assert_eq!([judge(&unseen, 11), unseen.is_within(Figure::Peak, 80 * MIB)], [Err(Doubt::Unsampled), Ok(false)]);
+    }
+
+    #[test]
+    fn a_comparison_that_the_samples_cannot_decide_is_never_kept() {
+        let section = |size: u64, is_whole| {
+            let peak = Estimate { bytes: size * MIB, variance: (5.0 * MIB as f32).powi(2) };
+            Section { is_whole, peak, ..Section::default() }
+        };
+        let judge = |size, is_whole| section(size, is_whole).is_near(&section(100, true), 0.1);
+        assert_eq!([105, 115, 140].map(|size| judge(size, true)), [Ok(true), Err(Doubt::TooCoarse), Ok(false)]);
+        assert_eq!([105, 140].map(|size| judge(size, false)), [Err(Doubt::Incomplete), Ok(false)]);
+        assert_eq!(section(140, true).is_near(&section(100, false), 0.1), Err(Doubt::Incomplete));
     }
 }

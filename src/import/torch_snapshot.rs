@@ -16,7 +16,9 @@ const LONGEST_NAME: usize = 4096;
 /// No block is larger, and no trace is longer.
 const LARGEST: u64 = 1 << 40;
 const LONGEST_MS: u64 = 365 * 86_400_000;
-const NO_STACK: &str = "[allocated while PyTorch kept no stacks]";
+const NO_STACKS_KEPT: &str = "[allocated while PyTorch kept no stacks]";
+/// Where other blocks have stacks, this one may be older than the history, or its event may have left the trace.
+const STACK_UNKNOWN: &str = "[the snapshot has no stack for this]";
 /// CPython's own functions, which PyTorch leaves between the Python frames.
 const INTERPRETER_FOLDERS: [&str; 4] = ["/Objects/", "/Python/", "/Include/", "/Modules/"];
 
@@ -198,7 +200,8 @@ impl<'a> Importer<'a> {
 
     fn finish(mut self, devices: BTreeMap<DeviceIndex, DeviceSnapshot>, has_times: bool) -> Result<Recording> {
         let has_stacks = self.builder.node_count() > 0;
-        let marker = self.builder.frame(Frame::named(FrameKind::Missing, NO_STACK));
+        let name = if has_stacks { STACK_UNKNOWN } else { NO_STACKS_KEPT };
+        let marker = self.builder.frame(Frame::named(FrameKind::Missing, name));
         let no_stack = self.builder.stack_of(0, vec![marker])?;
         let entries = || devices.values().flat_map(|device| &device.trace);
         let elapsed_ms = entries().map(|entry| entry.time_ms.max(has_times.into())).max().unwrap_or(0);

@@ -104,6 +104,17 @@ fn a_worker_gets_the_source_of_a_pickled_function_from_its_kernel() {
     assert!(text.contains("keep In[2]:3 | builtins.rows = ") && text.contains("(joblib worker, pid "), "{text}");
 }
 
+#[test]
+#[ignore = "needs scripts/test"]
+fn an_inspection_names_the_cell_that_a_thread_is_in() {
+    let mut kernel = Kernel::start("3.12");
+    kernel.run("import threading\nstarted = threading.Event()");
+    kernel.run("def wait():\n    started.set() or threading.Event().wait()");
+    kernel.run("threading.Thread(target=wait, daemon=True).start()\nstarted.wait();");
+    let threads = inspect(&kernel.program, &[]).process()["threads"].to_string();
+    assert!(threads.contains(r#""file":"In[2]","line":2,"function":"wait","source":"started.set()"#), "{threads}");
+}
+
 mod extended {
     #[test]
     #[ignore = "needs scripts/test --all"]

@@ -43,6 +43,7 @@ fn check_snapshots(truths: &Value, path: impl Fn(&str) -> std::path::PathBuf) {
     assert_eq!(json!({"allocated": state["allocated"], "reserved": state["reserved"]}), truths["oom"]["at_oom"]);
 
     assert!(summary("wrapped")["warnings"].to_string().contains("cuda:0 has wrapped"));
+    assert!(!summary("wrapped").to_string().contains("kept no stacks"));
     let bare = summary("no-history");
     assert_eq!(
         bare["processes"][0]["live"]["sites"][0]["site"]["function"],
@@ -60,6 +61,10 @@ fn check_snapshots(truths: &Value, path: impl Fn(&str) -> std::path::PathBuf) {
     assert_eq!(["wrapped", "no-history"].map(|name| check(name, &["--max-cuda-peak", "1G"])), [Some(1); 2]);
     assert_eq!([check("whole", &["--max-peak", "1G"]), check("oom", &["--fail-on", "oom"])], [Some(1), Some(3)]);
     assert_eq!(check("oom", &["--baseline", path("whole").to_str().unwrap()]), Some(3));
+    assert_eq!(check("oom", &["--baseline", path("wrapped").to_str().unwrap()]), Some(1));
+    if whole["processes"][0].get("seconds").is_none() {
+        assert_eq!(check("whole", &["--fail-on", "growth"]), Some(1));
+    }
     let diff = run(memattach().arg("diff").args([path("whole"), path("oom")]).args(["--view", "peak"]));
     assert!(unwrapped(&diff).contains("takes_snapshot.py:21 grew most, by 920 MiB"), "{diff}");
     for format in ["text", "html", "svg", "markdown", "lines", "trace", "folded"] {

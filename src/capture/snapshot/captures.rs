@@ -134,7 +134,8 @@ pub fn read(session: &SessionHandle, wants_account: bool, reader: Reader, contex
 fn dump_threads(session: &SessionHandle, time_ms: u64) {
     let loaded = session.state.loaded();
     let process = &loaded.target.process;
-    let mut dumper = ThreadDumper::new(&loaded.modules, loaded.python.as_deref(), process.started());
+    let mut dumper =
+        ThreadDumper::new(&loaded.modules, loaded.python.as_deref(), process.started()).of_process(process.pid);
     let send = |stacks: Vec<_>| {
         if !stacks.is_empty() {
             session.sender.update([Update::ThreadDump(time_ms, stacks)]);

@@ -62,7 +62,7 @@ impl Inspection {
         let interruption = Interruption::from_the_start();
         let account =
             || account::take(&self.loaded, Samples::default(), true, interruption).context("cannot read its memory");
-        let reader = || ThreadDumper::new(modules, python, process.started());
+        let reader = || ThreadDumper::new(modules, python, process.started()).of_process(process.pid);
         let mut warnings = Vec::new();
         let mut look = |threads: &mut [Thread]| {
             // They stop in any order, and gdb shows a core's first thread.

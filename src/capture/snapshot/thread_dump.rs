@@ -47,6 +47,11 @@ impl<'a> ThreadDumper<'a> {
         Self { modules, python, frames: FrameReader::default(), unwinder, symbolizer, sources }
     }
 
+    /// Also looks for source in this live process's memory, where a notebook's cells are.
+    pub fn of_process(self, pid: i32) -> Self {
+        Self { sources: self.sources.of_process(pid), ..self }
+    }
+
     fn read_python(&mut self, memory: &impl Memory, thread_pointer: u64) -> Vec<pyframes::Activation> {
         self.python.map(|python| self.frames.read(memory, python, thread_pointer).0).unwrap_or_default()
     }

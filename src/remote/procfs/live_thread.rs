@@ -6,6 +6,14 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
+/// In bytes.
+#[derive(Clone, Copy, Default)]
+pub struct Resident {
+    pub all: u64,
+    /// What belongs to no file.
+    pub anonymous: u64,
+}
+
 /// A thread that has the process's memory. The `/proc` folder of one that has ended, even the main one, shows none.
 pub(super) struct LiveThread {
     pub tid: i32,
@@ -20,17 +28,19 @@ impl LiveThread {
 
     fn open(pid: i32, tid: i32) -> Option<Self> {
         let thread = Self { tid, statm: File::open(format!("/proc/{pid}/task/{tid}/statm")).ok()? };
-        thread.rss().map(|_| thread)
+        thread.resident().map(|_| thread)
     }
 
     /// `None` once it has ended.
-    pub fn rss(&self) -> Option<u64> {
+    pub fn resident(&self) -> Option<Resident> {
         let mut text = [0; 128];
         let length = self.statm.read_at(&mut text, 0).ok()?;
         let mut pages = std::str::from_utf8(&text[..length]).ok()?.split(' ').map(str::parse::<u64>);
         let mapped = pages.next()?.ok()?;
         let resident = pages.next()?.ok()?;
-        (mapped > 0).then_some(resident * PageSize::of_host().bytes())
+        let of_files = pages.next()?.ok()?;
+        let page = PageSize::of_host().bytes();
+        (mapped > 0).then_some(Resident { all: resident * page, anonymous: resident.saturating_sub(of_files) * page })
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::environment::command_line;
 use super::environment::variable;
-use super::live_thread::LiveThread;
+use super::live_thread::{LiveThread, Resident};
 use super::maps::{self, Mapping};
 use super::permission;
 use super::pids::{descendants, stat, thread_ids};
@@ -75,11 +75,11 @@ impl Process {
     }
 
     /// A thread that has the memory, and the resident bytes. Moves on to another thread when the last one has ended.
-    fn follow_threads(&self) -> Option<(i32, u64)> {
+    fn follow_threads(&self) -> Option<(i32, Resident)> {
         let mut thread = locked(&self.thread);
         loop {
-            if let Some(rss) = thread.rss() {
-                return Some((thread.tid, rss));
+            if let Some(resident) = thread.resident() {
+                return Some((thread.tid, resident));
             }
             self.main_statm.read_at(&mut [0], 0).ok()?;
             *thread = LiveThread::find(self.pid)?;
@@ -260,17 +260,13 @@ impl Process {
 
     /// Resident bytes, or `None` once the process has let go of its memory.
     pub fn rss(&self) -> Option<u64> {
-        self.follow_threads().map(|(_, rss)| rss)
+        self.follow_threads().map(|(_, resident)| resident.all)
     }
 
-    /// Resident bytes: all, and those that belong to no file. Both are 0 once the main thread has ended.
+    /// Resident bytes: all, and those that belong to no file. Both are 0 once it has let go of its memory.
     pub fn rss_and_anonymous(&self) -> (u64, u64) {
-        let mut buffer = [0; 128];
-        let length = self.main_statm.read_at(&mut buffer, 0).unwrap_or(0);
-        let text = String::from_utf8_lossy(&buffer[..length]);
-        let field = |index| text.split(' ').nth(index).and_then(|pages| pages.parse::<u64>().ok()).unwrap_or(0);
-        let page = self.platform.page_size.bytes();
-        (field(1) * page, field(1).saturating_sub(field(2)) * page)
+        let (_, resident) = self.follow_threads().unwrap_or_default();
+        (resident.all, resident.anonymous)
     }
 
     /// False once the address space that we opened is gone, by death or by `exec`.

@@ -107,7 +107,12 @@ fn cannot_be_checked(outcome: &Outcome, missing: &Missing) -> String {
         Missing::CudaAllocator => "it has no state of PyTorch's CUDA allocator",
         Missing::Host => "PyTorch's snapshot tells only of its allocator on the GPU; try --max-cuda-peak",
         Missing::WholeTrace => {
-            "the snapshot's trace is missing or has lost its start, so memory may have been higher before"
+            "a snapshot's trace is missing or has lost its start, so memory may have been higher before"
+        }
+        Missing::Times => "the snapshot's events have no times",
+        Missing::WholeSection => "the section was recorded only in part",
+        Missing::Precision => {
+            "the section's peak rose by more than is allowed, but that is within the error of its samples"
         }
         Missing::Section(name) => {
             return format!("Cannot be checked: no section is called {name}. summary.json lists them.");

@@ -37,7 +37,7 @@ pub fn rows(analysis: &Analysis, most: usize) -> (Vec<(Amount, String)>, u64) {
     let describe = |(process, section): (usize, &Section)| {
         let mut remarks = Vec::new();
         match SectionLines::new(analysis, process).largest(section, Figure::Peak) {
-            Some((site, _)) => remarks.push(format!("most from {}", analysis.labels[site.frame as usize].text())),
+            Some((site, _)) => remarks.push(format!("largest line: {}", analysis.labels[site.frame as usize].text())),
             None if section.is_unsampled() => remarks.push("known only from RSS".into()),
             None => {}
         }
@@ -45,7 +45,7 @@ pub fn rows(analysis: &Analysis, most: usize) -> (Vec<(Amount, String)>, u64) {
         let is_sure = growth.bytes.abs() - growth.error() >= SMALLEST_GROWTH;
         remarks.extend(is_sure.then(|| format!("{} at its end", signed(growth.bytes))));
         let times = names[&*section.name];
-        remarks.extend((times > 1).then(|| format!("the highest of {}", count(times))));
+        remarks.extend((times > 1).then(|| format!("one of {} with that name", count(times))));
         remarks.extend((!section.is_whole).then(|| "recorded only in part".into()));
         let remarks = if remarks.is_empty() { String::new() } else { format!("  ({})", remarks.join("; ")) };
         (section.amount(Figure::Peak), format!("{}{remarks}", section.name))
@@ -99,12 +99,12 @@ pub fn against_budget(section: &Section, figure: Figure, most: u64) -> String {
             "Cannot be checked: the {title} was recorded only in part. The recording ended first, or memattach was starved."
         ),
         Err(Doubt::TooCoarse) => format!(
-            "Cannot be checked: the {title} {took}, but allocated too much else for the samples to tell that from {limit}. \
+            "Cannot be checked: the {title} {took}, and the samples are too coarse to tell that from {limit}. \
              Raise the limit, or give it less work."
         ),
         Err(Doubt::Unsampled) => format!(
-            "Cannot be checked: RSS grew by {} in the {title}, through an allocator whose frees memattach cannot follow. \
-             Limit its peak instead.",
+            "Cannot be checked: RSS grew by {} in the {title}. The samples do not explain that, so it is unknown how \
+             much of it is in use. Limit its peak instead.",
             bytes(section.last_rise as f64)
         ),
     }
@@ -119,9 +119,10 @@ pub fn blame(
     account: Option<&Account>,
 ) -> Vec<String> {
     let Some((site, amount)) = SectionLines::new(analysis, process).largest(section, figure) else {
-        return vec![
-            "That is how far RSS rose. It came through an allocator without probes, so its line is unknown.".into(),
-        ];
+        let is_from_rss = figure == Figure::Peak && section.is_unsampled();
+        let reason =
+            if is_from_rss { "That is how far RSS rose. The samples do not explain it, so its" } else { "Its" };
+        return vec![format!("{reason} line is unknown.")];
     };
     let source = analysis.recording.frames[site.frame as usize].source.as_deref();
     let label = analysis.labels[site.frame as usize].text();

@@ -98,11 +98,14 @@ pub fn compile_with(compiler: &str, name: &str, flags: &[&str]) -> Built {
     Built { path, folder }
 }
 
-/// Against a JSON Schema, with no key that the schema does not name.
+/// Against a JSON Schema, with no key that the schema does not name. A condition names only some keys.
 pub fn validate(file: &Path, schema: &Path) {
     let script = "import json, sys, jsonschema
 close = lambda part: {'additionalProperties': False, **part} if 'properties' in part else part
-jsonschema.validate(json.load(open(sys.argv[1])), json.load(open(sys.argv[2]), object_hook=close))";
+for hook in [None, close]:
+    schema = json.load(open(sys.argv[2]), object_hook=hook)
+    if hook: schema.pop('if', None)
+    jsonschema.validate(json.load(open(sys.argv[1])), schema)";
     run(Command::new(python_with_torch()).args(["-c", script]).args([file, schema]));
 }
 
