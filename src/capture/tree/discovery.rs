@@ -116,7 +116,12 @@ impl ProcessTree<'_, '_> {
             Err(_) => return,
         };
         let is_old_enough = SystemTime::now().duration_since(process.started()).is_ok_and(|age| age >= YOUNGEST);
-        if !is_root && (!is_old_enough || process.rss() < Some(SMALLEST_CHILD) || process.runs_memattach()) {
+        if !is_root && (process.rss() < Some(SMALLEST_CHILD) || process.runs_memattach()) {
+            return;
+        }
+        if !is_root && !is_old_enough {
+            // One slow search can put the next off for seconds, which is too long for a child that we know of.
+            self.next_scan = self.next_scan.min(Instant::now() + 2 * YOUNGEST);
             return;
         }
         // Until its `exec`, the child of a `vfork` is its parent's memory.
