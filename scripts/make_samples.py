@@ -267,6 +267,31 @@ def cuda_oom() -> None:
     watcher.interrupt()
 
 
+def two_gpus() -> None:
+    program = Program(PYTHON, "on_gpu.py", env=TORCH_ON_GPU)
+    recorder = Recorder(program.pid)
+    program.order("kept += [empty(40 * MIB, 1) for _ in range(3)]", "leak()", "fail(4000 * MIB, 1)")
+    recorder.interrupt()
+
+
+def forks() -> None:
+    Path("forks.py").write_text(
+        "import os, sys, time\n"
+        "captions = [f'caption {number} ' * 9 for number in range(500_000)]\n"
+        "def fork(seconds):\n"
+        "    if os.fork() == 0:\n"
+        "        own = b'x' * (100 << 20 if seconds > 2 else 1)\n"
+        "        time.sleep(seconds)\n"
+        "        os._exit(0)\n"
+        "for seconds in (2, 9, 9):\n"
+        "    fork(seconds)\n"
+        "print('READY', os.getpid(), flush=True)\n"
+        "os.wait()\n"
+        "time.sleep(9)\n"
+    )
+    Recorder(Program(PYTHON, "forks.py").pid, "--duration", "5").finish()
+
+
 def sections() -> None:
     run(MEMATTACH, "run", "-o", "capture", "--", PYTHON, "package/sections.py", env={"PYTHONPATH": str(JOB / "python")})
 
@@ -274,7 +299,7 @@ def sections() -> None:
 SCENARIOS: list[Callable[[], None]] = [
     *(gap, killed_recorder, takeover, seccomp, page_faults, processes, signalled, watch, inspection, core),
     *(gpu_leak, gpu_killed_recorder, gpu_streams, gpu_driver, gpu_refusal, cuda_oom, oom_kill, long, crowd, training),
-    sections,
+    *(sections, two_gpus, forks),
 ]
 
 

@@ -3,7 +3,7 @@
 use super::labels::Plumbing;
 use super::units::count;
 use super::{Amount, Analysis, Label, Role, Selection, View, part_names};
-use crate::recording::{Frame, FrameId, HolderId, Origin, Part, Tally};
+use crate::recording::{Frame, FrameId, HolderId, Part, Tally};
 use rustc_hash::FxHashMap;
 
 /// Up to this many frames in a row that look the same are overloads handing a call on, and are shown as one.
@@ -120,17 +120,10 @@ impl Analysis<'_> {
                 else {
                     return Label::marker("");
                 };
-                let (name, place, role) = match (content.map(|index| &holder.contents[index]), holder.origin) {
-                    (Some((name, tally)), _) => (name.clone(), format!("× {}", count(tally.count)), Role::Allocator),
-                    (_, Origin::User) => (holder.step.clone(), holder.type_name.clone(), Role::User),
-                    (_, Origin::Library) => (holder.step.clone(), holder.type_name.clone(), Role::Library),
-                    (_, origin) => (
-                        holder.step.clone(),
-                        String::new(),
-                        if origin == Origin::Native { Role::Native } else { Role::Marker },
-                    ),
+                let Some((name, tally)) = content.map(|index| &holder.contents[index]) else {
+                    return Label::of_holder(holder);
                 };
-                Label { name, place, role, plumbing: None }
+                Label { place: format!("× {}", count(tally.count)), role: Role::Allocator, ..Label::marker(name) }
             }
             Shown::Part(_, part, None) => Label::marker(part_names(part).1),
             Shown::Part(process, _, Some(index)) => Label {

@@ -112,7 +112,7 @@ impl Process {
         self.devices.get(&index).map_or(0, |device| device.history.highest()).max(at_end)
     }
 
-    fn on_device(&self, index: DeviceIndex) -> Self {
+    pub(super) fn on_device(&self, index: DeviceIndex) -> Self {
         let (device, name) = (self.devices.get(&index).cloned().unwrap_or_default(), format!("cuda:{index}"));
         let (levels, accounted) = (device.history.timeline.buckets(), self.device_account(index));
         // PyTorch's snapshot ends with an exact state, and its last interval may be all of its trace.
@@ -164,21 +164,6 @@ impl Recording {
         let wanted = pairs.filter(|&(_, index)| only.is_none_or(|only| only == index));
         let (processes, numbers): (Vec<_>, _) =
             wanted.map(|(number, index)| (self.processes[number].on_device(index), number)).unzip();
-        let Self { frames, nodes, warnings, omitted, sources, .. } = self;
-        (!processes.is_empty()).then(|| {
-            (
-                Self {
-                    blind_spots: Vec::new(),
-                    own_packages: self.own_packages.clone(),
-                    frames: frames.clone(),
-                    nodes: nodes.clone(),
-                    processes,
-                    warnings: warnings.clone(),
-                    omitted: *omitted,
-                    sources: sources.clone(),
-                },
-                numbers,
-            )
-        })
+        (!processes.is_empty()).then(|| (Self { blind_spots: Vec::new(), ..self.with_processes(processes) }, numbers))
     }
 }

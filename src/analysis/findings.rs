@@ -283,8 +283,6 @@ pub struct Retained {
     pub is_worth_trimming: bool,
     /// The blocks that were there are large enough to get mappings of their own.
     pub had_large_blocks: bool,
-    /// It is so large a part that it explains the size of the process.
-    pub explains_size: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -390,6 +388,10 @@ impl Finding {
 
     pub fn is_getting_worse(&self) -> bool {
         self.is_problem() && self.rise.is_some()
+    }
+
+    pub fn is_failed_request(&self) -> bool {
+        matches!(self.detail, Detail::FailedAllocation { .. } | Detail::DeviceOom(_))
     }
 
     /// Whether a note may yet be a leak, so that the verdict must not rule one out.

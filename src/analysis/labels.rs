@@ -1,7 +1,7 @@
 //! What each frame is called in a picture, whose code it is, and whether it is mere plumbing.
 
 use super::names::{cython_name, file_name, project_path, without_lists};
-use crate::recording::{Frame, FrameKind, Recording, is_installed, is_libc};
+use crate::recording::{Frame, FrameKind, Holder, Origin, Recording, is_installed, is_libc};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Role {
@@ -72,6 +72,16 @@ impl Label {
 
     pub fn marker(name: impl Into<String>) -> Self {
         Self { name: name.into(), place: String::new(), role: Role::Marker, plumbing: None }
+    }
+
+    pub fn of_holder(holder: &Holder) -> Self {
+        let (place, role) = match holder.origin {
+            Origin::User => (holder.type_name.clone(), Role::User),
+            Origin::Library => (holder.type_name.clone(), Role::Library),
+            Origin::Native => (String::new(), Role::Native),
+            _ => (String::new(), Role::Marker),
+        };
+        Self { name: holder.step.clone(), place, role, plumbing: None }
     }
 
     /// Name first, then place.

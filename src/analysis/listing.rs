@@ -1,6 +1,6 @@
 //! The user's source files, with the sites on each line.
 
-use super::{Amount, Analysis, Selection};
+use super::{Amount, Analysis, Role, Selection};
 use std::collections::BTreeMap;
 
 pub struct Listing {
@@ -29,7 +29,7 @@ impl Row {
 }
 
 impl Analysis<'_> {
-    /// Every site that is `wanted`, with `context` lines around it. The file that holds most comes first.
+    /// Every site that is `wanted`, with `context` lines around it. The user's files come first, largest first.
     pub fn listings(&self, context: u32, wanted: impl Fn(usize) -> bool) -> Vec<Listing> {
         let mut files = BTreeMap::<Option<&str>, (Listing, BTreeMap<(Option<u32>, String), Row>)>::new();
         for (index, site) in self.sites.iter().enumerate().filter(|(index, _)| wanted(*index)) {
@@ -61,8 +61,11 @@ impl Analysis<'_> {
         let sum = |listing: &Listing, selection| -> u64 {
             listing.rows.iter().map(|row| row.total(self, selection).0.bytes).sum::<f64>() as u64
         };
-        listings
-            .sort_by_cached_key(|it| std::cmp::Reverse((sum(it, &Selection::LIVE), sum(it, &Selection::ALLOCATED))));
+        listings.sort_by_cached_key(|it| {
+            let is_own =
+                it.rows.iter().flat_map(|row| &row.sites).any(|&site| self.site_label(site).role == Role::User);
+            std::cmp::Reverse((is_own, sum(it, &Selection::LIVE), sum(it, &Selection::ALLOCATED)))
+        });
         listings
     }
 }

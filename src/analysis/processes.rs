@@ -1,11 +1,8 @@
-//! Several processes in one report: what each is for, what they take together, and which rank differs.
+//! Several processes in one report: what each is for, and which rank differs.
 
 use super::thresholds::*;
 use super::{Analysis, Selection, Site};
 use crate::recording::Process;
-
-/// Recordings that end within this time of each other have ended together.
-const SAME_END_MS: u64 = 1000;
 
 /// A worker's library, by the start of a path in its stacks. Each may run the later ones' code, but not the reverse.
 const WORKER_LIBRARIES: [(&str, &str); 5] = [
@@ -48,14 +45,13 @@ impl Analysis<'_> {
     pub fn duty(&self, process: &Process) -> Option<Duty> {
         let own = &process.identity;
         let mentions = |text: &str| own.command.iter().any(|word| word.contains(text));
-        let is_fork = self.parent_of(process).is_some_and(|parent| parent.identity.command == own.command);
         if mentions("multiprocessing.resource_tracker") || mentions("loky.backend.resource_tracker") {
             Some(Duty::ResourceTracker)
         } else if own.name.starts_with("pt_data_worker") {
             Some(Duty::DataLoaderWorker)
         } else if mentions("joblib.externals.loky.backend.popen_loky") {
             Some(Duty::WorkerOf("joblib"))
-        } else if mentions("--multiprocessing-fork") || is_fork {
+        } else if mentions("--multiprocessing-fork") || self.is_fork(process) {
             Some(self.library_of_worker(process).map_or(Duty::Worker, Duty::WorkerOf))
         } else if mentions("exec(eval(sys.stdin.readline()))") {
             // That is how execnet starts any program.
@@ -72,19 +68,6 @@ impl Analysis<'_> {
         let paths = frames.filter_map(|frame| self.recording.frames[frame as usize].library_path());
         let places = paths.filter_map(|path| WORKER_LIBRARIES.iter().position(|(start, _)| path.starts_with(start)));
         places.min().map(|place| WORKER_LIBRARIES[place].1)
-    }
-
-    /// What the processes that lived to the end take together, with shared pages counted once.
-    pub fn footprint(&self) -> u64 {
-        let processes = &self.recording.processes;
-        let end = |process: &Process| process.identity.began_unix_ms + process.progress.elapsed_ms;
-        let has_lasted =
-            |process: &&Process| self.parent_of(process).is_none_or(|parent| end(process) + SAME_END_MS >= end(parent));
-        let share = |process: &Process| match processes.len() {
-            1 => process.rss_end(),
-            _ => process.share().unwrap_or(process.rss_end()),
-        };
-        processes.iter().filter(has_lasted).map(share).fold(0, u64::saturating_add)
     }
 
     pub fn odd_rank(&self) -> Option<OddRank<'_>> {
@@ -120,13 +103,5 @@ impl Analysis<'_> {
         let large = self.sites.iter().filter(|site| site.process == process && size(site) > least);
         let excesses = large.map(|site| (site, size(site) - size_in_other(site)));
         excesses.filter(|(_, excess)| *excess > least).max_by(|a, b| a.1.total_cmp(&b.1))
-    }
-}
-
-impl Process {
-    /// Its own pages, and its share of those that others map too.
-    pub fn share(&self) -> Option<u64> {
-        let last_split = || self.splits.spans().next_back().map(|(_, split)| split.share);
-        self.closing_account().and_then(|account| account.share).or_else(last_split)
     }
 }

@@ -107,8 +107,6 @@ pub const GARBAGE_PROBLEM_SHARE: f64 = 0.2;
 /// Freed memory that an allocator keeps is noted from this size and this share of the process.
 pub const SMALLEST_RETAINED: f64 = 32.0 * MIB;
 pub const RETAINED_SHARE: f64 = 0.1;
-/// With this share, it explains the size of the process.
-pub const RETAINED_EXPLAINS_SHARE: f64 = 0.4;
 /// `malloc_trim` is advised if it would give back this share of what is kept.
 pub const TRIMMABLE_SHARE: f64 = 0.3;
 /// A lower threshold for `mmap` is advised if the line's blocks had at least this size.

@@ -32,6 +32,10 @@ impl Clock {
         process.identity.began_unix_ms - self.began_unix_ms
     }
 
+    pub fn interval_count(&self) -> usize {
+        self.length_ms.div_ceil(self.interval_ms) as usize
+    }
+
     pub fn epoch_count(&self) -> usize {
         self.length_ms.div_ceil(self.epoch_ms).max(1) as usize
     }
@@ -45,7 +49,7 @@ impl Clock {
 
     /// The sum over the processes, in every interval.
     pub fn levels<'a>(&self, processes: impl IntoIterator<Item = &'a Process>) -> Vec<Level> {
-        let mut sums = vec![Level::default(); self.length_ms.div_ceil(self.interval_ms) as usize];
+        let mut sums = vec![Level::default(); self.interval_count()];
         let add = |a: Band, b: Band| Band { low: a.low.saturating_add(b.low), high: a.high.saturating_add(b.high) };
         for process in processes {
             let first = (self.start_of(process) / self.interval_ms) as usize;

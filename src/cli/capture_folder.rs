@@ -1,10 +1,10 @@
 //! The folder that a capture is written into. Captures hold source text, so only their owner may read them.
 
 use super::values;
-use crate::analysis::Analysis;
+use crate::analysis::{Analysis, Memory};
 use crate::capture;
 use crate::recording::{FILE_NAME, Folder, Writer, Written};
-use crate::report::{self, Format};
+use crate::report::{self, Format, Options};
 use crate::write_errors;
 use anyhow::{Result, anyhow, bail};
 use std::io::{self, Write};
@@ -22,7 +22,7 @@ const MOMENTS_KEPT: u64 = 5;
 const REPORTS: [(&str, Format); 3] =
     [("summary.json", Format::Json), (PAGE, Format::Html), ("flamegraph.svg", Format::Svg)];
 
-const DEVICE_REPORTS: [(&str, Format); 2] = [(report::DEVICE_PAGE, Format::Html), ("flamegraph-cuda.svg", Format::Svg)];
+const DEVICE_REPORTS: [(&str, Format); 2] = [("report-cuda.html", Format::Html), ("flamegraph-cuda.svg", Format::Svg)];
 
 #[derive(clap::Args, Clone, Default)]
 #[group(skip)]
@@ -138,8 +138,10 @@ impl CaptureFolder {
         let of_devices = view.as_ref().map(|(view, _)| Analysis::new(view));
         for (name, format) in DEVICE_REPORTS {
             match &of_devices {
-                Some(analysis) => {
-                    outcome = outcome.and(self.write(name, report::render(analysis, format, &Default::default())))
+                Some(of_devices) => {
+                    let shown = if format == Format::Html { analysis } else { of_devices };
+                    let options = Options { opens_on: Memory::Cuda(None), ..Options::default() };
+                    outcome = outcome.and(self.write(name, report::render(shown, format, &options)));
                 }
                 // One from a capture that was overwritten would mislead.
                 None => self.remove(name),

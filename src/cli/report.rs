@@ -61,7 +61,10 @@ pub fn run(Arguments { captures, format, viewing, pid, from, to, explain, own }:
     );
     let memory =
         if format.is_for_devices() && viewing.memory == Memory::Host { Memory::Cuda(None) } else { viewing.memory };
+    // The page has every memory, and opens on the one that was asked for.
+    let whole = (format == Format::Html).then(|| recording.clone());
     let recording = viewing::of_memory(recording, memory)?;
+    let recording = whole.unwrap_or(recording);
     let mut owners: Vec<_> =
         recording.processes.iter().map(|process| (&process.identity.host, process.identity.pid)).collect();
     owners.dedup();
@@ -77,7 +80,7 @@ pub fn run(Arguments { captures, format, viewing, pid, from, to, explain, own }:
             terminal::tell(&format!("Warning: {warning}"));
         }
     }
-    let options = Options { explains: explain, ..viewing.options() };
+    let options = Options { explains: explain, opens_on: memory, ..viewing.options() };
     viewing.write(report::render(&analysis, format, &options), &files)
 }
 

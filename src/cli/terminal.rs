@@ -66,6 +66,6 @@ pub fn options_for(stream: Stream, selection: Selection) -> Options {
         colour: descriptor.is_terminal()
             && variable("NO_COLOR").is_none()
             && variable("TERM").is_some_and(|term| term != "dumb"),
-        explains: false,
+        ..Options::default()
     }
 }

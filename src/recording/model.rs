@@ -74,6 +74,20 @@ impl Recording {
         Ok(())
     }
 
+    /// The same frames and notes, for other processes.
+    pub fn with_processes(&self, processes: Vec<Process>) -> Self {
+        Self {
+            frames: self.frames.clone(),
+            nodes: self.nodes.clone(),
+            processes,
+            warnings: self.warnings.clone(),
+            omitted: self.omitted,
+            sources: self.sources.clone(),
+            blind_spots: self.blind_spots.clone(),
+            own_packages: self.own_packages.clone(),
+        }
+    }
+
     /// False if every process was only read.
     pub fn was_recorded(&self) -> bool {
         self.processes.iter().any(Process::was_recorded)

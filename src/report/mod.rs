@@ -14,7 +14,7 @@ mod terminal;
 pub use escape::printable;
 pub use terminal::dashboard;
 
-use crate::analysis::{Analysis, Selection};
+use crate::analysis::{Analysis, Memory, Selection};
 use clap::ValueEnum;
 use std::io::Read;
 
@@ -49,9 +49,6 @@ pub enum Format {
     Training,
 }
 
-/// The page for `--memory cuda`, beside the host's.
-pub const DEVICE_PAGE: &str = "report-cuda.html";
-
 impl Format {
     pub fn is_binary(self) -> bool {
         matches!(self, Self::Pprof | Self::TorchSnapshot)
@@ -78,11 +75,13 @@ pub struct Options {
     pub colour: bool,
     /// Whether to list the suspects that were dismissed.
     pub explains: bool,
+    /// For the page, which has every memory: the one that it opens on.
+    pub opens_on: Memory,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { selection: Selection::default(), width: 100, colour: false, explains: false }
+        Self { selection: Selection::default(), width: 100, colour: false, explains: false, opens_on: Memory::Host }
     }
 }
 
@@ -91,7 +90,7 @@ pub fn render(analysis: &Analysis, format: Format, options: &Options) -> Vec<u8>
     let options = &Options { selection: *selection, ..*options };
     match format {
         Format::Text => terminal::summary::render(analysis, options).into(),
-        Format::Html => html::render(analysis, selection).into(),
+        Format::Html => html::render(analysis, options).into(),
         Format::Svg => flame::svg::render(analysis, selection).into(),
         Format::Json => json::render(analysis, options).into(),
         Format::Lines => terminal::lines::render(analysis, options).into(),

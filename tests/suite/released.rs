@@ -58,8 +58,12 @@ fn compare(path: &str, then: &Value, now: &Value, changes: &mut Vec<String>) {
 #[test]
 fn every_figure_is_what_it_was() {
     for sample in samples() {
-        let mut changes = Vec::new();
-        compare("", &summary_then(&sample), &summary_now(&sample), &mut changes);
+        let (mut changes, mut then) = (Vec::new(), summary_then(&sample));
+        // A correction: the total had also counted the program that `exec` has replaced.
+        if sample.ends_with("processes.memattach") {
+            then["total"] = then["processes"][3]["pss"].clone();
+        }
+        compare("", &then, &summary_now(&sample), &mut changes);
         assert!(changes.is_empty(), "{}:\n{}", sample.display(), changes.join("\n"));
     }
 }

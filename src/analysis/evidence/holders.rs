@@ -19,6 +19,8 @@ pub struct HolderEvidence {
     /// From the holder itself up to the start of its path.
     ancestry: Vec<HolderId>,
     pub path: String,
+    /// The references that lead to it, from the start of its path. It is the last of them.
+    pub chain: Vec<ChainLink>,
     pub type_name: String,
     pub origin: Origin,
     pub bytes: u64,
@@ -33,6 +35,13 @@ pub struct HolderEvidence {
     pub chain_step: Option<String>,
     /// The package that its entries pile up in, and that package's type which has them, unless a module does.
     pub inside: Option<(Package, Option<String>)>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ChainLink {
+    pub step: String,
+    pub type_name: String,
+    pub bytes: u64,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -57,8 +66,14 @@ impl HolderEvidence {
         parts.sort_by_key(|part| Reverse(part.bytes));
         parts.truncate(PARTS_LISTED);
         parts.retain(|part| part.bytes >= holder.bytes / 50);
+        let ancestry: Vec<HolderId> = account.ancestry(id).collect();
+        let link = |&id: &HolderId| {
+            let Holder { step, type_name, bytes, .. } = &account.holders[id as usize];
+            ChainLink { step: step.clone(), type_name: type_name.clone(), bytes: *bytes }
+        };
         Self {
-            ancestry: account.ancestry(id).collect(),
+            chain: ancestry.iter().rev().map(link).collect(),
+            ancestry,
             path: account.path(id),
             type_name: holder.type_name.clone(),
             origin: holder.origin,

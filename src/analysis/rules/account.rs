@@ -115,7 +115,6 @@ fn kept_by(
     let is_worth_trimming = trimmable.is_some_and(|bytes| bytes as f64 >= TRIMMABLE_SHARE * kept);
     let in_free_spans = if let Keeper::Other(figures) = &keeper { figures.in_free_spans } else { 0 };
     let is_scattered = !is_worth_trimming && (in_free_spans as f64) < TRIMMABLE_SHARE * kept;
-    let explains_size = kept >= RETAINED_EXPLAINS_SHARE * total;
     let is_large = |stack: StackId| {
         let blocks = Selection::ALLOCATED.blocks(evidence.process, stack).max(1);
         Selection::ALLOCATED.amount(evidence.process, stack).bytes / blocks as f64 >= SMALLEST_MAPPED_BLOCK
@@ -124,7 +123,7 @@ fn kept_by(
     let sum = |freed: Vec<&(StackId, u64)>| freed.iter().map(|(_, bytes)| bytes).sum::<u64>();
     let (large, small) = (sum(large), sum(small));
     let had_large_blocks = large > small;
-    let detail = Detail::Retained(Retained { keeper, trimmable, is_worth_trimming, had_large_blocks, explains_size });
+    let detail = Detail::Retained(Retained { keeper, trimmable, is_worth_trimming, had_large_blocks });
     let mut finding = Finding::note(FindingKind::Retained, evidence.number, kept, detail);
     if is_scattered {
         finding.cause = Cause::Fragmentation;

@@ -1,4 +1,4 @@
-// What `data.rs` packs into the page. A "row" is an index into the columns of `stacks` and of each `Sums`.
+// What `subjects.rs` packs into the page. A "row" is an index into the columns of `stacks` and of each `Sums`.
 
 interface Caption {
   name: string;
@@ -55,13 +55,13 @@ interface Section {
   startMs: number;
   endMs: number;
   peak: number;
+  /** It is a phase of the training step that was traced. */
+  isPhase: boolean;
 }
 
-interface Data {
-  first: { view: string; measure: string };
-  whyEmpty: string;
-  /** What the timeline's `rss` is. */
-  total: string;
+/** The stacks of the host's memory, or of all GPUs. */
+interface Source {
+  isOfGpus: boolean;
   mergedStacks: number;
   paths: Paths;
   /** Labels. */
@@ -69,12 +69,72 @@ interface Data {
   files: SourceFile[];
   /** The label of what has no `layer`, or null if nothing has one. */
   noLayer: number | null;
-  /** `folded`, `whole` and `layer` are nodes or -1, `thread` is a label, and `line` counts through the lines of all files, or is -1. */
+  /** `folded`, `whole` and `layer` are nodes or -1, `thread` is a label, and `line` counts through the lines of all files. */
   stacks: { folded: number[]; whole: number[]; process: number[]; thread: number[]; layer: number[]; line: number[] };
   sums: Sums[];
-  sections: Section[];
   history: { widthMs: number; count: number; epochs: Epoch[] };
-  /** Pairs of the milliseconds before the end, and RSS. */
-  lastSeconds: number[][] | null;
-  timeline: { lengthMs: number; widthMs: number; rss: Band; held: Band; rate: number[] };
+}
+
+interface HolderRow {
+  /** Parents come before their children. */
+  parent: number | null;
+  label: number;
+  bytes: number;
+  exclusive: number;
+  change?: number | null;
+  wasListed?: boolean;
+  secondPath?: string | null;
+  /** What it has outside the holders below it: a type's label, a count and bytes. */
+  contents: number[][];
+  /** The same by the line that allocated it: a line and bytes. */
+  lines: number[][];
+}
+
+interface Markup {
+  title: string;
+  command: string;
+  summary: string;
+  account: string;
+  steps: string;
+  smallPrint: string;
+}
+
+/** The whole job, one process or one GPU. */
+interface Subject {
+  key: string;
+  source: number;
+  /** Among the processes of its source, or null for all of them. */
+  process: number | null;
+  /** Null for the subject that the page opens on. */
+  markup: Markup | null;
+  leadsWithAccount: boolean;
+  whyEmpty: string;
+  /** The nodes of a call that got no memory. */
+  failed: { folded: number; whole: number; bytes: number } | null;
+  holders: { title: string; remark: string; since?: string | null; areParts?: boolean; rows: HolderRow[] };
+  timeline: {
+    /** What `rss` is. */
+    total: string;
+    lengthMs: number;
+    widthMs: number;
+    rss: Band;
+    held: Band;
+    rate: number[];
+    sections: Section[];
+    /** Pairs of the milliseconds before the end, and RSS. */
+    lastSeconds: number[][] | null;
+  };
+}
+
+interface Page {
+  first: { subject: string; view: string; measure: string };
+  sources: Source[];
+  subjects: Subject[];
+}
+
+/** A subject with its own part of its source. */
+interface Data extends Source, Subject {
+  hasStacks: boolean;
+  /** By process of the source, the key of its subject if the page has that. */
+  processKeys: (string | undefined)[];
 }

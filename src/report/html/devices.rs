@@ -1,16 +1,16 @@
-//! Each GPU on the page: its account, its totals over time, a map of its segments, and its trace. They need no script.
+//! GPUs on the page: a list of them, and for one its totals over time, a map of its segments, and its trace.
 
-use super::account::{folded, table};
-use crate::analysis::units::{bytes, time};
-use crate::analysis::{Analysis, part_names};
-use crate::recording::{Band, BlockState, Device, DeviceAccount, DeviceIndex, Segment, StackId};
-use crate::report::DEVICE_PAGE;
+use super::chart::Plot;
+use super::subject::{Scope, Subject};
+use super::table::{Cell, ROWS_SHOWN, folded, plain};
+use crate::analysis::Analysis;
+use crate::analysis::units::bytes;
+use crate::recording::{BlockState, Device, DeviceAccount, DeviceIndex, Segment, StackId};
 use crate::report::escape::markup;
 use crate::report::export::trace;
 use crate::report::messages::account::device_heading;
-use crate::report::messages::names::process_name;
+use crate::report::messages::names::memory_name;
 
-const DEVICES_SHOWN: usize = 16;
 const SEGMENTS_SHOWN: usize = 200;
 const EVENTS_SHOWN: usize = 200;
 /// Narrower neighbours in the same state are drawn as one.
@@ -18,41 +18,35 @@ const NARROWEST_SHARE: u64 = 300;
 const STATES: [(&str, &str); 3] =
     [("used", "in use"), ("pending", "freed, waiting for another stream"), ("free", "free")];
 
-pub fn render(analysis: &Analysis) -> String {
-    let processes = analysis.recording.processes.iter().enumerate();
-    let mut all: Vec<_> = processes
-        .flat_map(|(number, it)| {
-            it.device_indexes().into_iter().map(move |index| (number, index, it.device_peak(index)))
-        })
-        .collect();
-    all.sort_by_key(|&(.., peak)| std::cmp::Reverse(peak));
-    let devices: String = all
-        .iter()
-        .take(DEVICES_SHOWN)
-        .enumerate()
-        .map(|(rank, &(number, index, _))| device(analysis, number, index, rank == 0))
-        .collect();
-    let link = format!("<p><a href=\"{DEVICE_PAGE}\">See the GPU's lines and holders</a></p>");
-    let link = if analysis.is_of_devices() { "" } else { &link };
-    if all.is_empty() {
-        String::new()
-    } else {
-        format!("<section id=\"gpu\"><h2>On the GPU</h2>{link}{devices}</section>")
+/// Those of the job or of one process, each as a way to its own view.
+pub fn list(scope: &Scope) -> String {
+    let mut rows = Vec::new();
+    for (number, process) in scope.whole.recording.processes.iter().enumerate() {
+        for index in
+            process.device_indexes().into_iter().filter(|_| scope.subject.process().is_none_or(|own| own == number))
+        {
+            let link =
+                scope.link(Subject::Gpu(number, index), "verdict", &[], &memory_name(scope.whole, number, Some(index)));
+            let state = process.device_account(index).map_or(String::new(), device_heading);
+            rows.push(vec![Cell::Size(process.device_peak(index)), Cell::Markup(link), state.into()]);
+        }
     }
+    rows.truncate(ROWS_SHOWN);
+    if rows.is_empty() {
+        return String::new();
+    }
+    format!(
+        "<section id=\"gpu\"><h2>On the GPU</h2>{}</section>",
+        plain("gpus", &["Its peak", "GPU", "At the end"], &rows)
+    )
 }
 
-fn device(analysis: &Analysis, number: usize, index: DeviceIndex, is_open: bool) -> String {
-    let (process, place) = (&analysis.recording.processes[number], trace::places(analysis, number));
+/// `analysis` is of this GPU alone.
+pub fn details(analysis: &Analysis, index: DeviceIndex) -> String {
+    let (process, place) = (&analysis.recording.processes[0], trace::places(analysis, 0));
     let (account, recorded) = (process.device_account(index), process.devices.get(&index));
     let mut content = String::new();
-    // A device's own page has this among its accounts.
-    if let Some(account) = account.filter(|_| !analysis.is_of_devices()).map(DeviceAccount::as_account) {
-        content += &table(
-            account.total(),
-            account.ranked_parts().into_iter().map(|(part, size)| (size, vec![part_names(part).1.into()])),
-        );
-    }
-    content.extend(recorded.map(|device| chart(device, process.progress.elapsed_ms)));
+    content.extend(recorded.and_then(|device| chart(device, process.progress.elapsed_ms)));
     let oom = recorded.and_then(|device| device.oom.as_ref());
     content.extend(oom.map(|it| map("Segments and blocks when the request failed", &it.account, &place)));
     content.extend(account.map(|account| map("Segments and blocks", account, &place)));
@@ -67,52 +61,20 @@ fn device(analysis: &Analysis, number: usize, index: DeviceIndex, is_open: bool)
             format!("<p class=\"help\">{help}</p><pre>{lines}</pre>")
         })
     }));
-    let owner = if analysis.recording.processes.len() > 1 {
-        format!("{}: ", process_name(analysis, number))
-    } else {
-        String::new()
-    };
-    let heading = markup(&(owner + &account.map_or(format!("cuda:{index}"), device_heading)));
-    format!(
-        "<details class=\"process\"{}><summary>{heading}</summary>{content}</details>",
-        if is_open { " open" } else { "" }
-    )
+    content
 }
 
-fn chart(device: &Device, length_ms: u64) -> String {
-    const LEFT: f64 = 76.0;
-    let (reserved, width_ms) = (device.reserved.buckets(), device.reserved.width_ms());
-    let Some(most) = reserved.iter().map(|(_, band)| band.high).max().filter(|_| reserved.len() > 1) else {
-        return String::new();
-    };
-    let most = most.max(device.history.highest()).max(1);
-    let point = |at: u64, size: u64| {
-        format!(
-            "{:.1},{:.1} ",
-            LEFT + 1100.0 * (at as f64 / length_ms.max(1) as f64).min(1.0),
-            130.0 - 120.0 * size as f64 / most as f64
-        )
-    };
-    let area = |look: &str, bands: Vec<(u64, Band)>| {
-        let highs = bands.iter().flat_map(|(at, band)| [point(*at, band.high), point(at + width_ms, band.high)]);
-        let lows = bands.iter().rev().flat_map(|(at, band)| [point(at + width_ms, band.low), point(*at, band.low)]);
-        format!("<polygon class=\"{look}\" points=\"{}\"/>", highs.chain(lows).collect::<String>())
-    };
-    let from_zero = |band: Band| Band { low: 0, ..band };
-    let allocated = device.history.timeline.buckets().iter().map(|(at, interval)| (*at, from_zero(interval.rss)));
-    let label = |x: f64, y: u32, text: String| format!("<text x=\"{x}\" y=\"{y}\" text-anchor=\"end\">{text}</text>");
-    let labels = [
-        label(LEFT - 6.0, 14, bytes(most as f64)),
-        label(LEFT - 6.0, 134, "0".into()),
-        label(LEFT + 1100.0, 146, time(length_ms)),
-    ];
-    format!(
-        "<ul class=\"legend\"><li><i class=\"used\"></i>allocated</li><li><i class=\"free\"></i>reserved beyond that</li></ul>\
-         <svg class=\"levels\" viewBox=\"0 0 1180 150\" role=\"img\" aria-label=\"Allocated and reserved memory over time\">{}{}{}</svg>",
-        area("free", reserved.iter().map(|(at, band)| (*at, from_zero(*band))).collect()),
-        area("used", allocated.collect()),
-        labels.concat()
-    )
+fn chart(device: &Device, length_ms: u64) -> Option<String> {
+    let reserved = device.reserved.buckets();
+    let most = reserved.iter().map(|(_, band)| band.high).max().filter(|_| reserved.len() > 1)?;
+    let plot = Plot::new(960.0, 170.0, length_ms as f64, most.max(device.history.highest()) as f64);
+    let allocated = device.history.timeline.buckets().iter().map(|(at, it)| (*at as f64, it.rss.high as f64));
+    let shapes = plot.steps("free", reserved.iter().map(|(at, band)| (*at as f64, band.high as f64)))
+        + &plot.steps("used", allocated);
+    Some(format!(
+        "{}<ul class=\"legend\"><li><i class=\"used\"></i>allocated</li><li><i class=\"free\"></i>reserved beyond that</li></ul>",
+        plot.finish("Allocated and reserved memory over time", &shapes)
+    ))
 }
 
 fn map(title: &str, account: &DeviceAccount, place: &impl Fn(Option<StackId>) -> String) -> String {
@@ -129,11 +91,8 @@ fn map(title: &str, account: &DeviceAccount, place: &impl Fn(Option<StackId>) ->
             } else {
                 format!("{} blocks", run.len())
             };
-            format!(
-                "<i class=\"{look}\" style=\"flex:{size}\" title=\"{} {state} {}\"></i>",
-                bytes(size),
-                markup(what.trim())
-            )
+            let label = markup(format!("{} {state} {}", bytes(size), what.trim()).trim());
+            format!("<i class=\"{look}\" style=\"flex:{size}\" role=\"img\" title=\"{label}\"></i>")
         });
         let (size, free) = (bytes(segment.size() as f64), bytes(segment.bytes_that_are(BlockState::Free) as f64));
         let stream = if segment.stream == 0 { String::new() } else { format!(", stream {:#x}", segment.stream) };
@@ -145,8 +104,10 @@ fn map(title: &str, account: &DeviceAccount, place: &impl Fn(Option<StackId>) ->
     folded(title, segments.len(), || {
         format!(
             "<p class=\"help\">Each row is one segment, stretched to the full width. A request fits only into one free block. \
-             Point at a block for its tensor and line.</p><ul class=\"legend\">{legend}</ul><div class=\"segments\">{}</div>",
-            segments.iter().take(SEGMENTS_SHOWN).map(row).collect::<String>()
+             Point at a block, or move with the arrow keys, for its tensor and line.</p><ul class=\"legend\">{legend}</ul>\
+             <p class=\"readout\"></p><div class=\"segments\">{}</div>",
+            // The first block takes the keyboard's focus.
+            segments.iter().take(SEGMENTS_SHOWN).map(row).collect::<String>().replacen("<i ", "<i tabindex=\"0\" ", 1)
         )
     })
 }

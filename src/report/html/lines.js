@@ -1,37 +1,64 @@
 // The user's source, with memory beside each line.
 
-import { byId, html } from "page/dom";
+import { button, byId, html } from "page/dom";
 import { sumsOf } from "page/sums";
 import { amount, count } from "page/units";
 
 /** @import { State, Update } from "page/state" */
 /** @typedef {{bytes: number, variance: number, blocks: number}} Cell */
-/** @typedef {{file: SourceFile, number: number | null, text: string, cells: Cell[]}} Line */
+/** @typedef {{file: SourceFile, number: number | null, text: string, cells: Cell[], isMarked: boolean, link?: Node}} Line */
 
 const VIEWS = ["live", "peak", "allocated"];
 /** In source order, lines are listed this close to one that has memory. */
 const CONTEXT = 6;
 const MOST_LINES = 200;
 
+/** @type {WeakMap<SourceFile[], {place: string, text: string}[]>} */
+const knownNames = new WeakMap();
+
+/**
+ * For each line of all files, such as `app.py:8` and its source.
+ * @param {Data} data
+ */
+export function lineNames({ files }) {
+  const names =
+    knownNames.get(files) ??
+    files.flatMap(({ title, lines }) =>
+      lines.map(({ number, text }) => (number ? { place: `${title}:${number}`, text: text.trim() } : { place: text, text: "" })),
+    );
+  knownNames.set(files, names);
+  return names;
+}
+
 export class Lines {
-  /**
-   * @param {Data} data
-   * @param {Update} update
-   */
-  constructor(data, update) {
-    this.data = data;
+  #drawnFor = "";
+
+  /** @param {Update} update */
+  constructor(update) {
+    this.update = update;
     this.buttons = [...byId("lines").querySelectorAll("button")];
-    for (const button of this.buttons) button.addEventListener("click", () => update({ sort: button.dataset.sort }));
+    for (const heading of this.buttons) heading.addEventListener("click", () => update({ sort: heading.dataset.sort }));
   }
 
-  /** @param {State} state */
-  draw(state) {
-    const columns = VIEWS.map((view) => sumsOf(this.data, view, state.measure, state.range));
+  /**
+   * @param {Data} data
+   * @param {State} state
+   */
+  draw(data, state) {
+    const choices = [data.key, state.measure, state.range, state.sort, state.source].join();
+    const isWanted = /** @type {HTMLDetailsElement} */ (byId("lines")).open || state.at === "lines";
+    if (choices === this.#drawnFor || !isWanted) return;
+    this.#drawnFor = choices;
+    const columns = VIEWS.map((view) => sumsOf(data, view, state.measure, state.range));
     const empty = () => VIEWS.map(() => ({ bytes: 0, variance: 0, blocks: 0 }));
-    const lines = this.data.files.flatMap((file) => file.lines.map((line) => ({ ...line, file, cells: empty() })));
+    /** @type {Line[]} */
+    const lines = data.files.flatMap((file) => file.lines.map((line) => ({ ...line, file, cells: empty(), isMarked: false })));
+    for (const line of new Set(data.holders.rows.flatMap((holder) => holder.lines.map(([line]) => line)))) {
+      lines[line].link = button("Who holds it", () => this.update({ type: "", line: String(line) }, "holders"));
+      lines[line].isMarked = String(line) === state.source;
+    }
     const totals = columns.map((sums, column) =>
-      this.data.stacks.line.reduce((total, line, row) => {
-        if (line < 0) return total;
+      data.stacks.line.reduce((total, line, row) => {
         const cell = lines[line].cells[column];
         cell.bytes += sums.bytes[row];
         cell.variance += sums.deviation[row] ** 2;
@@ -46,7 +73,7 @@ export class Lines {
     const weight = ({ cells }) =>
       column < 0 ? Math.max(...cells.map((cell, at) => cell.bytes / totals[at])) : cells[column][byBlocks ? "blocks" : "bytes"];
     const ranked = lines.filter((line) => weight(line) > 0).sort((a, b) => weight(b) - weight(a));
-    const shown = ranked.slice(0, MOST_LINES);
+    const shown = [...new Set([...ranked.slice(0, MOST_LINES), ...lines.filter((line) => line.isMarked)])];
     const rows = column < 0 ? inSourceOrder(lines, new Set(shown), totals) : shown.map((line) => rowOf(line, totals, true));
     byId("line-rows").replaceChildren(...rows);
 
@@ -81,7 +108,7 @@ function inSourceOrder(lines, chosen, totals) {
 }
 
 /** @type {(line: Line, totals: number[], withFile: boolean) => HTMLElement} */
-function rowOf({ file, number, text, cells }, totals, withFile) {
+function rowOf({ file, number, text, cells, isMarked, link }, totals, withFile) {
   const figures = cells.flatMap((cell, column) => [
     html("td", { class: "bytes", style: `--share:${(100 * cell.bytes) / totals[column]}%` }, cell.bytes ? amount(cell) : ""),
     html("td", { class: "count" }, cell.bytes ? count(cell.blocks) : ""),
@@ -89,9 +116,9 @@ function rowOf({ file, number, text, cells }, totals, withFile) {
   const place = withFile && number ? html("span", { class: "place" }, `  ${file.title}`) : "";
   return html(
     "tr",
-    { class: cells.some((cell) => cell.bytes) ? "" : "context" },
+    { class: isMarked ? "marked" : cells.some((cell) => cell.bytes) ? "" : "context" },
     ...figures,
     html("td", { class: "line" }, String(number ?? "")),
-    html("td", { class: "source" }, withFile ? text.trim() : text, place),
+    html("td", { class: "source" }, withFile ? text.trim() : text, place, link ?? ""),
   );
 }

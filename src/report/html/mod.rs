@@ -1,57 +1,63 @@
-//! `report.html`: the findings as plain markup, and scripts that draw the rest from packed data.
+//! `report.html`: plain markup for each subject, and scripts that draw the rest from packed data.
 
 mod account;
-mod data;
+mod chart;
 mod devices;
+mod evidence;
 mod findings;
+mod holders;
+mod job;
+mod paths;
 mod sections;
+mod stacks;
+mod subject;
+mod subjects;
+mod table;
+mod timeline;
 mod training;
+mod view;
 
+use super::Options;
 use super::escape::markup;
 use super::flame::svg::{self, HOW_TO_READ, HOW_TO_READ_HOLDERS, colour};
-use super::messages::overview::{overviews, small_print};
-use crate::analysis::{Analysis, Selection};
-use crate::report::messages::verdict::verdict;
-use crate::report::messages::warnings::warnings;
+use crate::analysis::Analysis;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Map, Value, json};
+use subjects::Subjects;
 
 const TEMPLATE: &str = include_str!("page.html");
 const STYLE: &str = include_str!("style.css");
-const SCRIPTS: [(&str, &str); 9] = [
+const SCRIPTS: [(&str, &str); 15] = [
     ("main", include_str!("main.js")),
     ("dom", include_str!("dom.js")),
     ("flame", include_str!("flame.js")),
+    ("forest", include_str!("forest.js")),
+    ("holder_tree", include_str!("holder_tree.js")),
+    ("holders", include_str!("holders.js")),
     ("lines", include_str!("lines.js")),
+    ("segments", include_str!("segments.js")),
     ("state", include_str!("state.js")),
+    ("subjects", include_str!("subjects.js")),
     ("sums", include_str!("sums.js")),
+    ("tables", include_str!("tables.js")),
     ("timeline", include_str!("timeline.js")),
     ("tree", include_str!("tree.js")),
     ("units", include_str!("units.js")),
 ];
 
-pub fn render(analysis: &Analysis, first: &Selection) -> String {
-    let processes = &analysis.recording.processes;
-    let paragraphs = |class: &str, texts: &[String]| -> String {
-        texts.iter().map(|text| format!("<p class=\"{class}\">{}</p>", markup(text))).collect()
-    };
-    let has_problem = analysis.has_problem();
-    let is_training_first = analysis.leading_training().is_some();
+/// `analysis` is of the host's memory, and the GPUs are taken from it.
+pub fn render(analysis: &Analysis, options: &Options) -> String {
+    let Subjects { first, choices, data } = Subjects::new(analysis, options);
     let roles = || svg::roles(analysis).map(|role| (role as usize, role));
     let part = |name: &str| match name {
-        "title" => markup(&processes.first().map_or(String::new(), |process| process.identity.title())),
-        "command" => markup(&processes.first().map_or(String::new(), |process| process.identity.command.join(" "))),
+        "title" => markup(&first.title),
+        "command" => markup(&first.command),
+        "choices" => choices.clone(),
         "style" => roles().fold(STYLE.into(), |css, (n, role)| format!("{css}.role{n}{{background:{}}}", colour(role))),
-        "mood" => if has_problem { "problem" } else { "note" }.into(),
-        "verdict" => markup(&verdict(analysis)),
-        "overview" => paragraphs("overview", &overviews(analysis)),
-        "warnings" => paragraphs("warning", &warnings(analysis)),
-        "findings" => findings::render(analysis),
-        "account" => account::render(analysis),
-        "leading_training" | "training" if is_training_first == (name == "training") => String::new(),
-        "leading_training" | "training" => training::render(analysis),
-        "sections" => sections::render(analysis),
-        "devices" => devices::render(analysis),
+        "summary" => first.summary.clone(),
+        "account" => first.account.clone(),
+        "steps" => first.steps.clone(),
+        "small_print" => first.small_print.clone(),
         "how_to_read_holders" => HOW_TO_READ_HOLDERS.into(),
         "how_to_read" => HOW_TO_READ.into(),
         "legend" => roles()
@@ -63,8 +69,7 @@ pub fn render(analysis: &Analysis, first: &Selection) -> String {
                 )
             })
             .collect(),
-        "small_print" => markup(&small_print(analysis)),
-        "data" => packed(&data::of(analysis, first)),
+        "data" => packed(&data),
         "imports" => imports(),
         _ => unreachable!("the template has no part {name}"),
     };
@@ -160,7 +165,7 @@ mod tests {
     #[ignore = "needs scripts/test"]
     fn an_hour_with_100_000_stacks_is_small_answers_and_shows_a_short_spike() {
         let page = tempfile::Builder::new().suffix(".html").tempfile().unwrap();
-        let text = render(&Analysis::new(&hour()), &Selection::LIVE);
+        let text = render(&Analysis::new(&hour()), &Options::default());
         assert!(text.len() < 5_000_000);
         std::fs::write(&page, &text).unwrap();
         let browse = |check: &str, arguments: &[&str]| {
@@ -170,7 +175,7 @@ mod tests {
             assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
             String::from_utf8(output.stdout).unwrap()
         };
-        browse("spike", &["burst", "0.5"]);
+        browse("spike", &["burst", "0.5", &BURST.to_string()]);
         let answer = browse("speed", &[]);
         println!("{} bytes: {answer}", text.len());
         assert!(answer.contains("The 80,000 smallest stacks are merged"));

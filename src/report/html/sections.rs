@@ -1,6 +1,6 @@
-//! The table of sections on the page. It needs no script.
+//! The table of sections on the page.
 
-use super::account::table;
+use super::table::sizes;
 use crate::analysis::Analysis;
 use crate::analysis::units::count;
 use crate::report::messages::sections::{HEADING, rows};
@@ -14,9 +14,11 @@ pub fn render(analysis: &Analysis) -> String {
     format!(
         "<section id=\"sections\"><h2>{HEADING}</h2>{}<p class=\"help\">{rest}\
          <code>memattach report --section NAME</code> makes a report of one.</p></section>",
-        table(
+        sizes(
+            "sections",
             highest,
-            rows.into_iter().map(|(peak, text)| (peak.bytes as u64, vec![format!("{} {text}", peak.range())]))
+            &["Range", "Section"],
+            rows.into_iter().map(|(peak, text)| (peak.bytes as u64, vec![peak.range().into(), text.into()]))
         )
     )
 }

@@ -37,7 +37,7 @@ function bytesWithin(data, view, [from, to]) {
  * @type {(data: Data, view: string, measure: string, range: number[]) => Sums}
  */
 export function sumsOf(data, view, measure, range) {
-  if (range.length === 0 || view === "holders") return stored(data, view, measure);
+  if (range.length === 0) return stored(data, view, measure);
   const whole = stored(data, view, "resident");
   const bytes = bytesWithin(data, view, range);
   const models = [whole, ...data.sums];

@@ -1,8 +1,9 @@
 // Memory over time, in three lanes with a scale each, so that a small change is not flattened by a large process.
 
 import { byId, html, svg } from "page/dom";
+import { lineNames } from "page/lines";
 import { rangeMs } from "page/sums";
-import { bytes, time } from "page/units";
+import { bytes, roundTicks, time } from "page/units";
 
 /** @import { State, Update } from "page/state" */
 /** @typedef {(value: number) => number} Scale */
@@ -13,6 +14,7 @@ const LANES_HEIGHT = 3 * TITLE + RSS_HEIGHT + HELD_HEIGHT + RATE_HEIGHT;
 const [SECTION_HEIGHT, MOST_SECTION_ROWS, LETTER_WIDTH] = [19, 6, 7];
 /** Shades of the colour of the user's own code, since these are the user's lines. */
 const SHADES = ["#e29a12", "#fbdc9a", "#f5b942", "#fdeecb", "#c98a2b"];
+const SMALLEST_SCALE = 100 * 1024;
 const TICK_SECONDS = [0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 86400];
 
 export class Timeline {
@@ -20,22 +22,20 @@ export class Timeline {
   #cursor = svg("line", { class: "cursor", visibility: "hidden" });
   #width = 0;
 
-  /**
-   * @param {Data} data
-   * @param {Update} update
-   */
-  constructor(data, update) {
-    this.data = data;
-    this.sites = largestSites(data);
-    this.sections = data.sections.filter(({ row }) => row < MOST_SECTION_ROWS);
-    const rows = Math.max(0, ...this.sections.map(({ row }) => row + 1));
-    this.bottom = LANES_HEIGHT + (rows && TITLE + rows * SECTION_HEIGHT);
-    this.#range.setAttribute("height", String(this.bottom));
-    this.#cursor.setAttribute("y2", String(this.bottom));
+  /** All are set before anything is drawn. */
+  data = /** @type {Data} */ ({});
+  /** @type {ReturnType<typeof largestSites>} */
+  sites = [];
+  /** @type {Section[]} */
+  sections = [];
+  bottom = 0;
+
+  /** @param {Update} update */
+  constructor(update) {
     this.inputs = ["from", "to"].map((id) => /** @type {HTMLInputElement} */ (byId(id)));
-    const { widthMs, count } = data.history;
     /** @param {number[]} times */
     const covering = (times) => {
+      const { widthMs, count } = this.data.history;
       const from = Math.max(0, Math.min(count - 1, Math.floor(Math.min(...times) / widthMs + 1e-9)));
       const to = Math.max(from + 1, Math.min(count, Math.ceil(Math.max(...times) / widthMs - 1e-9)));
       return to - from < count ? [from, to] : [];
@@ -43,7 +43,7 @@ export class Timeline {
     const chart = byId("chart");
     /** @param {PointerEvent} event */
     const timeAt = (event) =>
-      ((event.clientX - chart.getBoundingClientRect().left - LEFT) / this.#width) * data.timeline.lengthMs;
+      ((event.clientX - chart.getBoundingClientRect().left - LEFT) / this.#width) * this.data.timeline.lengthMs;
     /** @type {PointerEvent | undefined} */
     let pressed;
     chart.addEventListener("pointerdown", (event) => chart.setPointerCapture((pressed = event).pointerId));
@@ -58,17 +58,36 @@ export class Timeline {
     chart.addEventListener("lostpointercapture", () => (pressed = undefined));
     chart.addEventListener("pointerleave", () => this.#read(NaN));
     for (const input of this.inputs) {
-      input.step = String(widthMs / 1000);
-      input.addEventListener("change", () => update({ range: covering(this.inputs.map((it) => 1000 * Number(it.value))) }));
+      input.addEventListener("change", () => {
+        const [from, to] = this.inputs.map((it) => 1000 * Number(it.value));
+        // The time that was typed stands, and the other end gives way.
+        const widened = input === this.inputs[0] ? [from, Infinity] : [0, to || Infinity];
+        update({ range: covering(from < to ? [from, to] : widened) });
+      });
     }
     byId("whole-time").addEventListener("click", () => update({ range: [] }));
+  }
+
+  /** @param {Data} data */
+  #load(data) {
+    [this.data, this.sites, this.#width] = [data, largestSites(data), 0];
+    this.sections = data.timeline.sections.filter(({ row }) => row < MOST_SECTION_ROWS);
+    const rows = Math.max(0, ...this.sections.map(({ row }) => row + 1));
+    this.bottom = LANES_HEIGHT + (rows && TITLE + rows * SECTION_HEIGHT);
+    this.#range.setAttribute("height", String(this.bottom));
+    this.#cursor.setAttribute("y2", String(this.bottom));
+    for (const input of this.inputs) input.step = String(data.history.widthMs / 1000);
     const entry = (/** @type {{place: string, text: string}} */ { place, text }, /** @type {number} */ index) =>
       html("li", {}, html("span", { class: "swatch", style: `background:${SHADES[index]}` }, `${index + 1}`), place, html("code", {}, text));
     byId("chart-legend").replaceChildren(...this.sites.map(entry));
   }
 
-  /** @param {State} state */
-  draw({ range }) {
+  /**
+   * @param {Data} data
+   * @param {State} state
+   */
+  draw(data, { range }) {
+    if (data !== this.data) this.#load(data);
     const width = byId("chart").clientWidth - LEFT - RIGHT;
     if (width !== this.#width) {
       this.#width = width;
@@ -92,13 +111,15 @@ export class Timeline {
     /** @type {(title: string, height: number, low: number, high: number, suffix?: string) => Scale} */
     const lane = (title, height, low, high, suffix = "") => {
       const bottom = (top += TITLE + height);
+      const ticks = roundTicks(low, Math.max(high, SMALLEST_SCALE), height > RATE_HEIGHT ? 4 : 2);
+      const [least, most] = [ticks[0].value, ticks[ticks.length - 1].value];
       /** @type {Scale} */
-      const y = (value) => bottom - (height * (value - low)) / Math.max(high - low, 1);
-      chart.append(svg("text", { class: "lane-title", x: LEFT, y: bottom - height - 7 }, title));
-      for (const value of height > RATE_HEIGHT ? [low, (low + high) / 2, high] : [low, high]) {
+      const y = (value) => bottom - (height * (Math.max(value, least) - least)) / (most - least);
+      chart.append(svg("text", { class: "lane-title", x: LEFT, y: bottom - height - 7 }, least ? `${title}; the scale does not start at zero` : title));
+      for (const { value, label } of ticks) {
         chart.append(
           svg("line", { class: "grid", x1: LEFT, x2: LEFT + this.#width, y1: y(value), y2: y(value) }),
-          svg("text", { x: LEFT - 6, y: y(value) + 4, "text-anchor": "end" }, value ? bytes(value) + suffix : "0"),
+          svg("text", { class: "tick", x: LEFT - 6, y: y(value) + 4, "text-anchor": "end" }, value ? label + suffix : label),
         );
       }
       return y;
@@ -114,10 +135,9 @@ export class Timeline {
     // Close enough to show what changes, but not so close that noise looks like a leak.
     const margin = Math.max(0.05 * (most - least), (0.05 * most - (most - least)) / 2);
     const floor = least - margin > 0.25 * most ? least - margin : 0;
-    const title = `${this.data.total}${floor ? "; the scale does not start at zero" : ""}`;
-    area("band", rss, lane(title, RSS_HEIGHT, floor, most + margin));
+    area("band", rss, lane(this.data.timeline.total, RSS_HEIGHT, floor, most + margin));
 
-    const y = lane("Allocated while recording and held (resident), with the largest lines", HELD_HEIGHT, 0, Math.max(...held.high));
+    const y = lane("Allocated while recording and held, with the largest lines", HELD_HEIGHT, 0, Math.max(...held.high));
     this.#stackSites(chart, y);
     area("band over", held, y);
 
@@ -132,7 +152,8 @@ export class Timeline {
     }
     chart.append(this.#range, this.#cursor);
     byId("chart").replaceChildren(chart);
-    if (this.data.lastSeconds) this.#drawLastSeconds(this.data.lastSeconds);
+    byId("last-seconds").replaceChildren();
+    if (this.data.timeline.lastSeconds) this.#drawLastSeconds(this.data.timeline.lastSeconds);
   }
 
   /**
@@ -141,11 +162,12 @@ export class Timeline {
    * @param {number} top
    */
   #drawSections(chart, top) {
-    chart.append(svg("text", { class: "lane-title", x: LEFT, y: top - 7 }, "Sections"));
-    for (const { name, row, startMs, endMs } of this.sections) {
+    const kinds = new Set(this.sections.map(({ isPhase }) => (isPhase ? "The phases of the training step that was traced" : "Sections")));
+    chart.append(svg("text", { class: "lane-title", x: LEFT, y: top - 7 }, [...kinds].join(". ")));
+    for (const { name, row, startMs, endMs, isPhase } of this.sections) {
       const [x, y] = [this.#x(startMs), top + row * SECTION_HEIGHT];
       const width = Math.max(this.#x(endMs) - x, 1);
-      chart.append(svg("rect", { class: "section", x, y, width, height: SECTION_HEIGHT - 2 }));
+      chart.append(svg("rect", { class: isPhase ? "phase" : "section", x, y, width, height: SECTION_HEIGHT - 2 }));
       if (LETTER_WIDTH * (name.length + 1) <= width) chart.append(svg("text", { class: "section-name", x: x + 4, y: y + 13 }, name));
     }
   }
@@ -153,13 +175,14 @@ export class Timeline {
   /** @param {number[][]} points */
   #drawLastSeconds(points) {
     const [length, sizes] = [Math.max(points[0][0], 1), points.map(([, size]) => size)];
-    const [least, most, bottom] = [Math.min(...sizes), Math.max(...sizes), TITLE + RSS_HEIGHT];
+    const ticks = roundTicks(Math.min(...sizes), Math.max(...sizes), 3);
+    const [least, most, bottom] = [ticks[0].value, ticks[ticks.length - 1].value, TITLE + RSS_HEIGHT];
     const placed = points.map(([before, size]) => [LEFT + this.#width * (1 - before / length), bottom - (RSS_HEIGHT * (size - least)) / Math.max(most - least, 1)]);
-    /** @type {(size: number, y: number) => SVGElement} */
-    const mark = (size, y) => svg("text", { x: LEFT - 6, y: y + 4, "text-anchor": "end" }, bytes(size));
-    const title = svg("text", { class: "lane-title", x: LEFT, y: TITLE - 7 }, `RSS in the last ${time(length)}`);
+    /** @type {(tick: number, y: number) => SVGElement} */
+    const mark = (tick, y) => svg("text", { x: LEFT - 6, y: y + 4, "text-anchor": "end" }, ticks.at(tick)?.label ?? "");
+    const title = svg("text", { class: "lane-title", x: LEFT, y: TITLE - 7 }, `Memory in the last ${time(length)}`);
     const line = svg("polyline", { class: "band", style: "fill:none", points: placed.join(" ") });
-    byId("last-seconds").replaceChildren(svg("svg", { width: LEFT + this.#width + RIGHT, height: bottom + 8 }, title, mark(most, TITLE), mark(least, bottom), line));
+    byId("last-seconds").replaceChildren(svg("svg", { width: LEFT + this.#width + RIGHT, height: bottom + 8 }, title, mark(-1, TITLE), mark(0, bottom), line));
   }
 
   /**
@@ -215,7 +238,8 @@ export class Timeline {
  * only give each line's share of the timeline's own, steadier curve.
  * @param {Data} data
  */
-function largestSites({ history, timeline, stacks, files }) {
+function largestSites(data) {
+  const { history, timeline, stacks } = data;
   /** @type {Map<number, number[]>} */
   const byLine = new Map();
   for (const epoch of history.epochs) {
@@ -225,9 +249,7 @@ function largestSites({ history, timeline, stacks, files }) {
       byLine.set(stacks.line[row], gains);
     });
   }
-  const lines = files.flatMap(({ title, lines }) =>
-    lines.map(({ number, text }) => (number ? { place: `${title}:${number}`, text: text.trim() } : { place: text, text: "" })),
-  );
+  const lines = lineNames(data);
   /** @type {(values: number[]) => number} */
   const sum = (values) => values.reduce((a, b) => a + b, 0);
   const sites = [...byLine].map(([line, gains]) => {

@@ -1,6 +1,9 @@
 // Stacks merged into a tree. Only the branches that are looked at are ever worked out.
 
-/** @import { State } from "page/state" */
+/** @import { Forest } from "page/forest" */
+
+/** The labels of the root, and of a group of narrow neighbours. */
+export const [EVERYTHING, GROUP] = [-1, -2];
 
 export class Branch {
   /** @type {Branch[] | undefined} */
@@ -13,7 +16,7 @@ export class Branch {
   blocks = 0;
 
   /**
-   * @param {{paths: number[][], sums: Sums}} forest
+   * @param {Forest} forest
    * @param {Branch | null} parent
    * @param {number} label
    */
@@ -21,6 +24,7 @@ export class Branch {
     this.forest = forest;
     this.parent = parent;
     this.label = label;
+    this.key = String(label);
     this.depth = parent ? parent.depth + 1 : 0;
   }
 
@@ -58,63 +62,53 @@ export class Branch {
   }
 
   /**
-   * As far as the labels lead.
-   * @param {number[]} labels
+   * Its children from one rank up to another, as a branch of their own.
+   * @param {number} from
+   * @param {number} to
    */
-  follow(labels) {
+  group(from, to) {
+    const group = new Branch(this.forest, this, GROUP);
+    group.#children = this.children.slice(from, to).map((child) => child.#under(group));
+    [group.depth, group.key] = [this.depth, `${from}to${to}`];
+    for (const child of group.#children) for (const row of child.rows) group.add(row);
+    return group;
+  }
+
+  /** @param {Branch} parent */
+  #under(parent) {
+    const { rows, depth, bytes, variance, blocks } = this;
+    return Object.assign(new Branch(this.forest, parent, this.label), { rows, depth, bytes, variance, blocks });
+  }
+
+  /**
+   * As far as the keys lead.
+   * @param {string[]} keys
+   */
+  follow(keys) {
     let at = /** @type {Branch} */ (this);
-    for (const label of labels) {
-      const child = at.children.find((branch) => branch.label === label);
-      if (!child) break;
+    for (const key of keys) {
+      const [from, to] = key.split("to").map(Number);
+      const child = to ? at.group(from, to) : at.children.find((branch) => branch.key === key);
+      if (!child?.bytes) break;
       at = child;
     }
     return at;
   }
 
   /**
-   * The part whose paths pass through a wanted label, each byte counted once.
-   * @param {boolean[]} wanted
+   * The part with the wanted rows.
+   * @param {(row: number) => boolean} isWanted
    */
-  through(wanted) {
-    const part = new Branch(this.forest, null, -1);
-    for (const row of this.rows) if (this.forest.paths[row].some((label) => wanted[label])) part.add(row);
+  where(isWanted) {
+    const part = new Branch(this.forest, null, EVERYTHING);
+    for (const row of this.rows) if (isWanted(row)) part.add(row);
     return part;
   }
 }
 
-/** @type {Map<string, number[][]>} */
-const knownPaths = new Map();
-
-/** @type {(data: Data, state: State) => number[][]} */
-function pathsOf(data, { every, inverted, split }) {
-  const key = [every, inverted, split].join();
-  const { stacks, paths, processes, noLayer } = data;
-  /** @type {(leaf: number) => number[]} */
-  const upwards = (leaf) => {
-    const path = [];
-    for (let node = leaf; node >= 0; node = paths.parent[node]) path.push(paths.label[node]);
-    return path;
-  };
-  /** @type {(row: number) => number[]} */
-  const partOf = (row) => {
-    if (split === "thread") return [stacks.thread[row]];
-    if (split === "process") return [processes[stacks.process[row]]];
-    if (!split || noLayer === null) return [];
-    return stacks.layer[row] < 0 ? [noLayer] : upwards(stacks.layer[row]).reverse();
-  };
-  const found =
-    knownPaths.get(key) ??
-    (every ? stacks.whole : stacks.folded).map((leaf, row) => [
-      ...partOf(row),
-      ...(inverted ? upwards(leaf) : upwards(leaf).reverse()),
-    ]);
-  knownPaths.set(key, found);
-  return found;
-}
-
-/** @type {(data: Data, state: State, sums: Sums) => Branch} */
-export function treeOf(data, state, sums) {
-  const root = new Branch({ paths: pathsOf(data, state), sums }, null, -1);
-  for (let row = 0; row < sums.bytes.length; row++) if (sums.bytes[row] >= 1) root.add(row);
+/** @param {Forest} forest */
+export function treeOf(forest) {
+  const root = new Branch(forest, null, EVERYTHING);
+  for (let row = 0; row < forest.sums.bytes.length; row++) if (forest.sums.bytes[row] >= 1) root.add(row);
   return root;
 }

@@ -2,12 +2,37 @@
 
 const UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"];
 
+/** By the number of decimals. A half goes to the even digit, as it does in the terminal. */
+const FORMATS = [0, 1, 2].map(
+  (digits) => new Intl.NumberFormat("en-US", { minimumFractionDigits: digits, maximumFractionDigits: digits, roundingMode: "halfEven" }),
+);
+
 /** @param {number} value */
 export function bytes(value) {
   let unit = 0;
   for (; Math.abs(value) >= 999.5 && unit + 1 < UNITS.length; unit++) value /= 1024;
   const size = Math.abs(value);
-  return `${value.toFixed(unit === 0 || size >= 99.95 ? 0 : size < 9.995 ? 2 : 1)} ${UNITS[unit]}`;
+  return `${FORMATS[unit === 0 || size >= 99.95 ? 0 : size < 9.995 ? 2 : 1].format(value)} ${UNITS[unit]}`;
+}
+
+/** @param {number} change */
+export const signed = (change) => (change ? `${change < 0 ? "-" : "+"}${bytes(Math.abs(change))}` : "0");
+
+/**
+ * Round sizes from `low` or just below to `high` or just beyond, each with its label.
+ * @type {(low: number, high: number, steps: number) => {value: number, label: string}[]}
+ */
+export function roundTicks(low, high, steps) {
+  const unit = Math.min(UNITS.length - 1, Math.floor(Math.log2(Math.max(high, 1)) / 10));
+  const [from, to] = [low, Math.max(high, low + 1)].map((value) => value / 1024 ** unit);
+  const least = (to - from) / steps;
+  const power = 10 ** Math.floor(Math.log10(least));
+  const step = [1, 2, 5].map((factor) => factor * power).find((size) => size >= least) ?? 10 * power;
+  const [first, decimals] = [Math.floor(from / step), Math.max(0, -Math.floor(Math.log10(step)))];
+  return Array.from({ length: Math.ceil(to / step) - first + 1 }, (_, index) => {
+    const value = (first + index) * step;
+    return { value: value * 1024 ** unit, label: value ? `${value.toFixed(decimals)} ${UNITS[unit]}` : "0" };
+  });
 }
 
 /**
@@ -20,7 +45,7 @@ export function amount(sum) {
 }
 
 /** @param {number} value */
-export const count = (value) => Math.round(value).toLocaleString("en-US");
+export const count = (value) => FORMATS[0].format(value);
 
 /** @param {number} part */
 export const share = (part) => `${(100 * part).toFixed(part < 0.0995 ? 1 : 0)}%`;

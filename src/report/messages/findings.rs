@@ -99,8 +99,7 @@ pub fn title(analysis: &Analysis, finding: &Finding) -> Label {
 
 /// What kind of bytes a finding's amount is.
 pub fn measure(analysis: &Analysis, finding: &Finding) -> &'static str {
-    let is_request = matches!(finding.detail, Detail::FailedAllocation { .. } | Detail::DeviceOom(_));
-    if is_request || matches!(finding.kind, FindingKind::Reserved | FindingKind::Churn) {
+    if finding.is_failed_request() || matches!(finding.kind, FindingKind::Reserved | FindingKind::Churn) {
         "requested"
     } else if finding.device.is_some() {
         "on the GPU"

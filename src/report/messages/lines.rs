@@ -25,7 +25,7 @@ pub const SLOWING_REMARK: &str =
 const MINOR_ADVICE: &str = "Look at the larger lines first.";
 const IMPORT_ADVICE: &str = "That is what loading these modules costs, once.";
 const CHURN_ADVICE: &str =
-    "This is no leak, but it costs time. If speed matters here, reuse a buffer or work in place.";
+    "What is freed again costs time, not memory. If speed matters here, reuse a buffer or work in place.";
 
 fn in_blocks(blocks: u64) -> String {
     if blocks <= 1 { "in one block".into() } else { format!("in about {} blocks", count(blocks)) }

@@ -5,14 +5,14 @@ use crate::analysis::units::{bytes, count, time};
 use crate::analysis::{Analysis, OddRank};
 use crate::recording::{Ending, Process};
 
-const PROCESSES_SHOWN: usize = 3;
+const PROCESSES_SHOWN: usize = 2;
 
 /// Which process it was, and what its RSS did.
 pub fn overview(analysis: &Analysis, number: usize) -> String {
     let process = &analysis.recording.processes[number];
     let details = process_details(analysis, process, process.viewed_device);
     let python = process.identity.python.as_ref().map_or(String::new(), |(version, _)| format!(", Python {version}"));
-    let total = total_name(process.viewed_device);
+    let total = process.viewed_device.map_or("memory (RSS)".into(), |index| total_name(Some(index)));
     let sizes = [process.progress.rss_start, process.rss_end(), process.peak()];
     let [start, end, peak] = sizes.map(|size| bytes(size as f64));
     let figures = match process.ending {
@@ -26,20 +26,27 @@ pub fn overview(analysis: &Analysis, number: usize) -> String {
     format!("{} ({details}{python}): {figures}.{fate}", program_name(analysis, process))
 }
 
-/// The first process and the largest, what all take together, and why `watch` captured.
+/// What all take together, the first process and the largest, and then the `remarks`.
 pub fn overviews(analysis: &Analysis) -> Vec<String> {
     let processes = &analysis.recording.processes;
     let mut numbers: Vec<usize> = (0..processes.len()).collect();
     numbers.sort_by_key(|&number| (number > 0, std::cmp::Reverse(processes[number].rss_peak())));
-    let mut lines: Vec<String> =
-        numbers.into_iter().take(PROCESSES_SHOWN).map(|number| overview(analysis, number)).collect();
-    if processes.len() > 1 && !analysis.is_of_devices() {
-        let size = bytes(analysis.footprint() as f64);
-        lines.push(format!(
-            "There are {} processes. At the end they took {size} together, with shared pages counted once.",
-            processes.len()
-        ));
-    }
+    let own = numbers.into_iter().take(PROCESSES_SHOWN).map(|number| overview(analysis, number));
+    job_overview(analysis).into_iter().chain(own).chain(remarks(analysis)).collect()
+}
+
+pub fn job_overview(analysis: &Analysis) -> Option<String> {
+    let count = analysis.recording.processes.len();
+    let size = bytes(analysis.footprint() as f64);
+    (count > 1 && !analysis.is_of_devices()).then(|| {
+        format!("There are {count} processes. At the end they took {size} together, with shared pages counted once.")
+    })
+}
+
+/// Which rank differs, and why `watch` captured.
+pub fn remarks(analysis: &Analysis) -> Vec<String> {
+    let processes = &analysis.recording.processes;
+    let mut lines = Vec::new();
     if let Some(odd) = analysis.odd_rank() {
         lines.push(odd_rank(analysis, &odd));
     }

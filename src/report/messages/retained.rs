@@ -109,11 +109,14 @@ pub(super) fn describe(analysis: &Analysis, finding: &Finding, retained: &Retain
     let whose =
         if finding.site.is_some() { " Of the sampled blocks that were there, most came from this line." } else { "" };
     // One look cannot tell whether it is still growing.
-    let judgement = if was_recorded { "That is no leak." } else { "That is no leak, unless it keeps growing." };
+    let judgement = match (was_recorded, analysis.has_problem()) {
+        (false, _) => "That is no leak, unless it keeps growing.",
+        (true, false) => "That is no leak.",
+        (true, true) => "That comes on top of what the program still holds.",
+    };
     let message =
         format!("The program has freed {size}, but {keeper} keeps it for reuse. {judgement}{trimming}{whose}");
-    let opening = if retained.explains_size && was_recorded { "Nothing leaks: " } else { "" };
-    let headline = format!("{opening}{keeper} keeps {size} that the program has freed.{trimming}");
+    let headline = format!("{keeper} keeps {size} that the program has freed.{trimming}");
     let advice = match &retained.keeper {
         _ if finding.cause == Cause::Fragmentation => SCATTERED_ADVICE,
         Keeper::Other(it) if !retained.is_worth_trimming && it.library.contains(ARROW) => ARROW_SYSTEM_ADVICE,

@@ -7,8 +7,7 @@ use crate::analysis::{Amount, Analysis, Finding, Selection, View};
 use crate::recording::{Ending, Process};
 use crate::report::Options;
 use crate::report::messages::account::{device_heading, thread_title};
-use crate::report::messages::names::view_title;
-use crate::report::messages::names::{site_name, source};
+use crate::report::messages::names::{process_name, site_name, source, view_title};
 use crate::report::messages::overview::{overviews, small_print};
 use crate::report::messages::verdict::verdict;
 use crate::report::messages::warnings::warnings;
@@ -57,6 +56,9 @@ pub fn render(analysis: &Analysis, options: &Options) -> String {
         analysis.recording.processes.get(main).and_then(|it| Some((it, it.account.as_ref()?)))
     {
         page.screen.skip_line();
+        if analysis.recording.processes.len() > 1 {
+            page.screen.say("", &format!("In {}:", process_name(analysis, main)), BOLD);
+        }
         if shows_holders {
             account::fully(&mut page.screen, process, account);
         } else {
@@ -99,7 +101,8 @@ impl Page<'_> {
             self.screen.say("  through ", &calls.join(" > "), FAINT);
         }
         let text = findings::describe(self.analysis, finding);
-        self.screen.say("  ", &format!("{} {}", text.message, text.advice), PLAIN);
+        self.screen.say("  ", &text.message, PLAIN);
+        self.screen.say("  ", &format!("What to do: {}", text.advice), PLAIN);
     }
 
     fn dismissals(&mut self) {
