@@ -2,7 +2,7 @@
 
 use super::capture_folder::{self, CaptureFolder};
 use super::terminal::{Stream, tell};
-use super::{conclusion, values};
+use super::{conclusion, heap_file, values};
 use crate::capture::CoreInspection;
 use crate::common::cause;
 use crate::remote::core::Core;
@@ -32,8 +32,10 @@ pub struct Arguments {
     #[arg(long, value_name = "USER", value_parser = values::user)]
     user: Option<u32>,
     /// Skip objects, holders and tensors, to get the stacks sooner
-    #[arg(long)]
+    #[arg(long, conflicts_with = "save_heap")]
     no_objects: bool,
+    #[command(flatten)]
+    heap: heap_file::Arguments,
     #[command(flatten)]
     folder: capture_folder::Arguments,
 }
@@ -54,16 +56,22 @@ pub fn run(arguments: Arguments) -> Result<()> {
         let remedy = "Give the core's own file. For the folder of a capture, use `memattach report`.";
         (open(&arguments.file, remedy)?, arguments.file.to_string_lossy())
     };
-    // A folder that will not do is refused before the long part.
+    // A folder or file that will not do is refused before the long part.
     let own_pid = std::process::id() as i32;
-    uninterrupted(|| CaptureFolder::claim(&arguments.folder, "core", own_pid).map(|(folder, _)| folder.abandon()))?;
+    uninterrupted(|| {
+        let (folder, _) = CaptureFolder::claim(&arguments.folder, "core", own_pid)?;
+        // The heap may be meant for that folder.
+        let checked = arguments.heap.check();
+        folder.abandon();
+        checked
+    })?;
 
     let written = file.metadata()?.modified()?;
     let core = Core::open(file, arguments.exe.as_deref(), &arguments.sysroot, arguments.user)
         .with_context(|| format!("cannot read {name}"))?;
     let inspection = CoreInspection::new(core, written);
-    let identity = inspection.identity();
-    let records = inspection.take(!arguments.no_objects)?;
+    let (identity, has_python) = (inspection.identity(), inspection.has_python());
+    let (records, graph) = inspection.take(!arguments.no_objects, arguments.heap.is_wanted())?;
 
     let claim = |wanted| CaptureFolder::claim(wanted, &identity.title(), identity.pid);
     let in_new_folder = arguments.folder.in_new_folder();
@@ -76,7 +84,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
         let _ = writer.append(records);
         Ok((conclusion::save(&folder, writer, Stream::Output), folder))
     })?;
-    saved.announce(&folder).map(drop)
+    saved.announce(&folder)?;
+    arguments.heap.save(graph, has_python)
 }
 
 fn open(path: &Path, remedy_for_folder: &str) -> Result<File> {

@@ -3,7 +3,7 @@
 use super::attach::untouched;
 use super::capture_folder::{self, CaptureFolder, give_to_caller};
 use super::terminal::Stream;
-use super::{choice, conclusion};
+use super::{choice, conclusion, heap_file};
 use crate::capture::Inspection;
 use crate::recording::WarningKind;
 use crate::remote::Process;
@@ -25,31 +25,42 @@ pub struct Arguments {
     /// Also write a core dump that gdb and `memattach core` open. The process is paused for that
     #[arg(long, value_name = "FILE")]
     save_core: Option<PathBuf>,
+    #[command(flatten)]
+    heap: heap_file::Arguments,
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
     let pid = arguments.process.resolve_one().map_err(untouched)?.context("no PID was given")?;
     let failed = |error: anyhow::Error| untouched(error.context(format!("cannot inspect {pid}")));
     let inspection = Process::open(pid).map_err(Into::into).and_then(Inspection::open).map_err(failed)?;
-    let identity = inspection.identity();
+    let (identity, has_python) = (inspection.identity(), inspection.has_python());
     // Saving a core cannot be given up half-way, so Ctrl-C then ends us at once.
     if arguments.save_core.is_none() {
         super::attach::interruption()?;
     }
     let (folder, writer) =
         CaptureFolder::claim(&arguments.folder, &identity.title(), identity.pid).map_err(untouched)?;
-    let records = arguments.save_core.as_deref().map(create_core).transpose().map_err(untouched).and_then(|core| {
+    let core = arguments.heap.check().and_then(|()| arguments.save_core.as_deref().map(create_core).transpose());
+    let mut graph = None;
+    let records = core.map_err(untouched).and_then(|core| {
         let discard = |_: &_| {
             if let Some(path) = &arguments.save_core {
                 let _ = fs::remove_file(path);
             }
         };
-        inspection.take(arguments.pause, core.as_ref()).inspect_err(discard).map_err(failed)
+        let taken = inspection.take(arguments.pause, core.as_ref(), arguments.heap.is_wanted());
+        let (records, objects) = taken.inspect_err(discard).map_err(failed)?;
+        graph = objects;
+        Ok(records)
     });
     let recording = conclusion::conclude_look(folder, writer, records)?;
     let is_whole = !recording.warnings.has(WarningKind::CoreIncomplete);
+    if let Some(path) = arguments.save_core.filter(|_| is_whole) {
+        Stream::Output.name_file("Core", &path)?;
+    }
+    arguments.heap.save(graph, has_python)?;
     ensure!(is_whole, "the core is incomplete\nThe process runs on as before. The warning above says why.");
-    arguments.save_core.map_or(Ok(()), |path| Stream::Output.name_file("Core", &path))
+    Ok(())
 }
 
 fn create_core(path: &Path) -> Result<File> {

@@ -11,6 +11,7 @@ mod demo;
 mod diff;
 mod doctor;
 mod driven;
+mod heap_file;
 mod help;
 mod inspect;
 mod logging;

@@ -3,6 +3,7 @@
 
 use super::allocators::{Context, HeapUsage, Heaps, Role, foreign, glibc};
 use super::blocks::BlockList;
+use super::export::ObjectGraph;
 use super::graph::{FIXED_BYTES, Foreign, Graph};
 use super::regions::{self, Regions};
 use super::samples::Samples;
@@ -31,6 +32,7 @@ const ROOM_FOR_RUNS: u64 = 4;
 const MOST_REFRESHES: usize = 16;
 
 /// `room` is how much memory the account may take, if objects are to be read. Without it, it takes a few MiB.
+/// With `wants_graph` it also returns all objects, if they could be read.
 /// The account's time is how long it took until the blocks were listed.
 /// It fails only if not even the mappings can be read, or with `Interrupted` soon after `is_cancelled` says so.
 pub fn take_account(
@@ -38,8 +40,9 @@ pub fn take_account(
     python: Option<&Runtime>,
     samples: &Samples,
     room: Option<u64>,
+    wants_graph: bool,
     is_cancelled: &(dyn Fn() -> bool + Sync),
-) -> io::Result<Account> {
+) -> io::Result<(Account, Option<ObjectGraph>)> {
     let cancellation = &Cancellation::new(is_cancelled);
     cancellation.check()?;
     let began = Instant::now();
@@ -49,7 +52,7 @@ pub fn take_account(
     let room = room.map(|room| room.saturating_sub(footprint.present.run_count() as u64 * BYTES_PER_RUN));
     let memory = NonFaultingReader { modules: &modules.updated(&footprint.mappings), footprint };
 
-    let mut builder = AccountBuilder::new(memory, samples, cancellation);
+    let mut builder = AccountBuilder { wants_graph, ..AccountBuilder::new(memory, samples, cancellation) };
     builder.add_devices_and_files();
 
     let room_for_blocks = python.and(room).map_or(0, |room| room.saturating_sub(FIXED_BYTES));
@@ -94,6 +97,8 @@ struct AccountBuilder<'a> {
     live_in_malloc: u64,
     statics: Ranges,
     stacks: Ranges,
+    wants_graph: bool,
+    object_graph: Option<ObjectGraph>,
 }
 
 impl<'a> AccountBuilder<'a> {
@@ -112,6 +117,8 @@ impl<'a> AccountBuilder<'a> {
             live_in_malloc: 0,
             statics: regions::static_data(memory.modules),
             stacks: Ranges::default(),
+            wants_graph: false,
+            object_graph: None,
         }
     }
 
@@ -227,7 +234,8 @@ impl<'a> AccountBuilder<'a> {
             let bytes = self.claim(&in_foreign_memory);
             self.regions.add(part, bytes);
         }
-        for (part, bytes) in holders::find(&graph, &self.stacks, self.samples, &mut self.account)? {
+        let found = holders::find(&graph, &self.stacks, self.samples, &mut self.account, self.wants_graph)?;
+        for (part, bytes) in found.data {
             self.move_from_malloc(part, bytes);
         }
         if let Some(objects) = &mut self.account.objects {
@@ -235,6 +243,8 @@ impl<'a> AccountBuilder<'a> {
         }
         if graph.types.is_empty() && !interpreters(&self.memory, python).is_empty() {
             caveats::add_unread_objects(&mut self.account);
+        } else if let Some(retention) = found.retention {
+            self.object_graph = Some(ObjectGraph::read(graph, retention)?);
         }
         Ok(())
     }
@@ -245,12 +255,12 @@ impl<'a> AccountBuilder<'a> {
         self.regions.add(part, bytes);
     }
 
-    fn finish(mut self, unread_allocator: Option<&str>) -> io::Result<Account> {
+    fn finish(mut self, unread_allocator: Option<&str>) -> io::Result<(Account, Option<ObjectGraph>)> {
         self.regions.add(Part::MallocLive, self.live_in_malloc);
         regions::add_leftovers(self.memory, &self.unclaimed, unread_allocator, &mut self.regions, self.cancellation);
         self.cancellation.check()?;
         self.regions.store_in(&mut self.account);
         caveats::add(&mut self.account, self.memory.footprint, unread_allocator);
-        Ok(self.account)
+        Ok((self.account, self.object_graph))
     }
 }

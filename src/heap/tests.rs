@@ -28,7 +28,8 @@ fn account(
     room: Option<u64>,
     is_cancelled: &(dyn Fn() -> bool + Sync),
 ) -> io::Result<Account> {
-    take_account(&python.modules, Some(&python.runtime), &Samples::default(), room, is_cancelled)
+    take_account(&python.modules, Some(&python.runtime), &Samples::default(), room, false, is_cancelled)
+        .map(|(account, _)| account)
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use crate::capture::allowance::Allowance;
 use crate::capture::loaded_modules::LoadedModules;
-use crate::heap::{self, Samples};
+use crate::heap::{self, ObjectGraph, Samples};
 use crate::interruption::Interruption;
 use crate::phase::Phase;
 use crate::recording::Account;
@@ -43,18 +43,29 @@ pub fn take(
     reads_objects: bool,
     interruption: Interruption,
 ) -> Result<Account> {
+    take_with_graph(loaded, samples, reads_objects, false, interruption).map(|(account, _)| account)
+}
+
+/// The same, and with `wants_graph` all objects too, if they could be read.
+pub fn take_with_graph(
+    loaded: &LoadedModules,
+    samples: Samples,
+    reads_objects: bool,
+    wants_graph: bool,
+    interruption: Interruption,
+) -> Result<(Account, Option<ObjectGraph>)> {
     let process = &loaded.target.process;
     let began = Instant::now();
     let _phase = Phase::begin(format!("Reading the memory of process {}, which Ctrl-C skips", process.pid));
     let samples = Samples { inherited: inherited_allocators(loaded), ..samples };
     let is_interrupted = || interruption.has_come();
-    let mut outcome = attempt(loaded, &samples, reads_objects.then(room), &is_interrupted);
+    let mut outcome = attempt(loaded, &samples, reads_objects.then(room), wants_graph, &is_interrupted);
     if reads_objects && outcome.as_ref().is_err_and(|error| error.downcast_ref() == Some(&GivenUp::ShortOfMemory)) {
-        outcome = attempt(loaded, &samples, Some(0), &is_interrupted);
+        outcome = attempt(loaded, &samples, Some(0), false, &is_interrupted);
     }
-    let account = outcome?;
+    let taken = outcome?;
     log::info!("process {}: its account took {:.2?}, with objects: {reads_objects}", process.pid, began.elapsed());
-    Ok(account)
+    Ok(taken)
 }
 
 /// The driver may take seconds to answer, so a process that is held should be let go first.
@@ -71,7 +82,7 @@ pub fn with_cards(mut account: Account, loaded: &LoadedModules) -> Account {
 pub fn take_quietly(loaded: &LoadedModules, gives_way: &(dyn Fn() -> bool + Sync)) -> Option<Account> {
     let began = Instant::now();
     let samples = Samples { inherited: inherited_allocators(loaded), ..Samples::default() };
-    let account = attempt(loaded, &samples, Some(room() / 2), gives_way).ok()?;
+    let (account, _) = attempt(loaded, &samples, Some(room() / 2), false, gives_way).ok()?;
     log::info!("process {}: a snapshot took {:.2?}", loaded.target.process.pid, began.elapsed());
     Some(Account { devices: Vec::new(), tensors: Vec::new(), ..account })
 }
@@ -81,8 +92,9 @@ fn attempt(
     loaded: &LoadedModules,
     samples: &Samples,
     room: Option<u64>,
+    wants_graph: bool,
     is_interrupted: &(dyn Fn() -> bool + Sync),
-) -> Result<Account> {
+) -> Result<(Account, Option<ObjectGraph>)> {
     let reason = OnceLock::new();
     let is_cancelled = || {
         if let Some(due) = reason_to_give_up(is_interrupted(), room.is_some_and(|room| room > 0)) {
@@ -90,10 +102,11 @@ fn attempt(
         }
         reason.get().is_some()
     };
-    let account = heap::take_account(&loaded.modules, loaded.python.as_deref(), samples, room, &is_cancelled);
+    let python = loaded.python.as_deref();
+    let taken = heap::take_account(&loaded.modules, python, samples, room, wants_graph, &is_cancelled);
     crate::sys::give_back_freed_memory();
     Allowance::reread();
-    account.map_err(|error| match reason.get() {
+    taken.map_err(|error| match reason.get() {
         Some(&reason) => reason.into(),
         None => error.into(),
     })

@@ -4,7 +4,7 @@ use super::inspection;
 use super::thread_dump::{MOST_THREADS, StoppedThread, ThreadDumper};
 use crate::capture::identity::{identify, rank};
 use crate::capture::loaded_modules::find_python;
-use crate::heap::{self, Samples};
+use crate::heap::{self, ObjectGraph, Samples};
 use crate::phase::Phase;
 use crate::pyframes::Runtime;
 use crate::recording::{BlindSpot, Ending, Event, Identity, Record, Unseen, Update};
@@ -47,8 +47,12 @@ impl CoreInspection {
         }
     }
 
+    pub fn has_python(&self) -> bool {
+        self.python.is_some()
+    }
+
     /// Without `reads_objects`, the account stops at the allocators, which is much quicker.
-    pub fn take(self, reads_objects: bool) -> Result<Vec<Record>> {
+    pub fn take(self, reads_objects: bool, wants_graph: bool) -> Result<(Vec<Record>, Option<ObjectGraph>)> {
         let _phase = Phase::begin("Reading the core");
         let (notes, python) = (&self.core.notes, self.python.as_deref());
         let mut reader = ThreadDumper::new(&self.modules, python, self.written);
@@ -60,11 +64,12 @@ impl CoreInspection {
         };
         let threads = self.core.threads().take(MOST_THREADS).enumerate().map(stack).collect();
         drop(reader);
-        let mut account = heap::take_account(
+        let (mut account, graph) = heap::take_account(
             &self.modules,
             python,
             &Samples::default(),
             reads_objects.then(super::account::room),
+            wants_graph,
             &|| false,
         )?;
         let omissions = Omissions::of(&self.core);
@@ -76,6 +81,6 @@ impl CoreInspection {
         let mut records = inspection::records(&self.modules, self.identity(), account, threads, Ending::Dumped);
         records.extend(signal.map(|signal| Record::Process(0, Update::Event(0, Event::Signal(signal)))));
         records.extend(omissions.warnings.into_iter().chain(self.warnings).map(Record::warning));
-        Ok(records)
+        Ok((records, graph))
     }
 }

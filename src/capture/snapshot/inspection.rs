@@ -4,7 +4,7 @@ use super::account::{self, with_caveat};
 use super::thread_dump::{StoppedThread, ThreadDumper};
 use crate::capture::identity::{describe_module, provenance};
 use crate::capture::loaded_modules::LoadedModules;
-use crate::heap::Samples;
+use crate::heap::{ObjectGraph, Samples};
 use crate::interruption::Interruption;
 use crate::phase::Phase;
 use crate::recording::{
@@ -53,15 +53,26 @@ impl Inspection {
         self.loaded.identity()
     }
 
+    pub fn has_python(&self) -> bool {
+        self.loaded.python.is_some()
+    }
+
     /// With `pauses`, or a file for its `core`, the process stands still meanwhile.
-    pub fn take(mut self, pauses: bool, core: Option<&File>) -> Result<Vec<Record>> {
+    pub fn take(
+        mut self,
+        pauses: bool,
+        core: Option<&File>,
+        wants_graph: bool,
+    ) -> Result<(Vec<Record>, Option<ObjectGraph>)> {
         let LoadedModules { target, modules, python, .. } = &self.loaded;
         let identity = self.identity();
         let process = &target.process;
         let python = python.as_deref();
         let interruption = Interruption::from_the_start();
-        let account =
-            || account::take(&self.loaded, Samples::default(), true, interruption).context("cannot read its memory");
+        let account = || {
+            account::take_with_graph(&self.loaded, Samples::default(), true, wants_graph, interruption)
+                .context("cannot read its memory")
+        };
         let reader = || ThreadDumper::new(modules, python, process.started()).of_process(process.pid);
         let mut warnings = Vec::new();
         let mut look = |threads: &mut [Thread]| {
@@ -77,7 +88,9 @@ impl Inspection {
             }
             Ok((account()?, threads.iter().map(|thread| reader.whole(StoppedThread::of(process, thread))).collect()))
         };
-        let ((account, threads), pause) = match (pauses || core.is_some()).then(|| while_stopped(process, &mut look)) {
+        let (((account, graph), threads), pause) = match (pauses || core.is_some())
+            .then(|| while_stopped(process, &mut look))
+        {
             None => ((account()?, reader().python_only()), None),
             Some(Ok((seen, pause))) => (seen, Some(pause)),
             Some(Err(error)) if error.is::<Blocked>() => {
@@ -96,7 +109,7 @@ impl Inspection {
         records.extend(children_left_out(process).map(Record::warning));
         records.extend(self.warnings.into_iter().map(Record::warning));
         records.extend(warnings.into_iter().map(Record::Warning));
-        Ok(records)
+        Ok((records, graph))
     }
 }
 

@@ -35,12 +35,13 @@ use loose::LoosePointers;
 use padding::Padding;
 use rustc_hash::FxHashMap;
 use std::io;
+use std::mem::take;
 use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
 use word_filter::WordFilter;
 
-const NO_SLOT: u16 = u16::MAX;
+pub const NO_SLOT: u16 = u16::MAX;
 /// What the graph and the search for holders take: at least, and for each block and edge beside the list of blocks.
 pub const FIXED_BYTES: u64 = 12 << 20;
 const BYTES_PER_BLOCK: u64 = 28;
@@ -170,6 +171,15 @@ impl<'a> Graph<'a> {
 
     pub fn edges(&self, id: BlockId) -> &[BlockId] {
         &self.targets[self.starts[id as usize] as usize..self.starts[id as usize + 1] as usize]
+    }
+
+    pub fn edge_count(&self) -> usize {
+        self.targets.len()
+    }
+
+    /// Its `starts`, `targets` and `slots`. Only its blocks may be asked about afterwards.
+    pub fn take_edges(&mut self) -> (Vec<u32>, Vec<BlockId>, Vec<u16>) {
+        (take(&mut self.starts), take(&mut self.targets), take(&mut self.slots))
     }
 
     /// Where the block had its pointers when it was read, as far as that is noted. A variable may have changed since.

@@ -9,6 +9,7 @@ mod concurrency;
 mod contents;
 mod dominators;
 mod entries;
+mod fields;
 mod garbage;
 mod interpreter;
 mod jax;
@@ -21,6 +22,7 @@ mod new_blocks;
 mod notebook;
 mod outline;
 mod pointer_search;
+mod retention;
 mod root_rescan;
 mod roots;
 mod second_paths;
@@ -29,6 +31,10 @@ mod tensors;
 mod totals;
 mod training;
 mod tree;
+
+pub use fields::field_step;
+pub use names::LONGEST_KEY;
+pub use retention::Retention;
 
 use super::blocks::BlockId;
 use super::graph::{BlockKind, Graph};
@@ -44,8 +50,20 @@ use std::io;
 use totals::Totals;
 use tree::HolderTree;
 
-/// Returns the `malloc` blocks that turned out to be data, each with its part and bytes.
-pub fn find(graph: &Graph, stacks: &Ranges, samples: &Samples, account: &mut Account) -> io::Result<Vec<(Part, u64)>> {
+/// What is found beside the account.
+pub struct Outcome {
+    /// The `malloc` blocks that turned out to be data, each with its part and bytes.
+    pub data: Vec<(Part, u64)>,
+    pub retention: Option<Retention>,
+}
+
+pub fn find(
+    graph: &Graph,
+    stacks: &Ranges,
+    samples: &Samples,
+    account: &mut Account,
+    wants_retention: bool,
+) -> io::Result<Outcome> {
     let mut index = ModuleIndex::read(graph);
     let (tree, roots::Discoveries { torn, tables, slices }) = roots::grow(graph, stacks, &mut index);
     graph.cancellation.check()?;
@@ -88,7 +106,8 @@ pub fn find(graph: &Graph, stacks: &Ranges, samples: &Samples, account: &mut Acc
     }
     account.links = links::between(&tree, &outline, samples);
     account.lost_samples = links::lost_samples(&tree, &outline, samples);
-    Ok(former_buffers(&tree))
+    drop((namer, dominators, tensors));
+    Ok(Outcome { data: former_buffers(&tree), retention: wants_retention.then(|| Retention::of(tree, &outline)) })
 }
 
 /// Arrays that nothing holds but views of a small part of them, with the bytes that are not viewed.

@@ -1,11 +1,12 @@
 //! Spells a block's path as a person would type it. Only names and short keys are read, never values.
 
+use super::fields::field_step;
 use super::tree::{HolderTree, IN_OPTIMIZER, Parent};
 use crate::arch::SMALLEST_PAGE;
 use crate::heap::blocks::BlockId;
 use crate::heap::graph::{BlockKind, Graph};
 use crate::heap::objects::header::small_int;
-use crate::heap::objects::{Keys, Label, Shape, Type, locals, tensors};
+use crate::heap::objects::{Keys, Label, Shape, Type, tensors};
 use crate::pyframes::layout::fixed::WORD;
 use crate::pyframes::read_string;
 use crate::remote::Memory;
@@ -15,7 +16,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 /// Counted in blocks. Nothing deeper is named.
 pub const DEEPEST: u8 = 150;
-const LONGEST_KEY: usize = 40;
+pub const LONGEST_KEY: usize = 40;
 /// `nn.Module` looks attributes up in these.
 const MODULE_TABLES: [&str; 3] = ["._parameters", "._modules", "._buffers"];
 
@@ -187,7 +188,7 @@ impl<'t, 'g, 'a> Namer<'t, 'g, 'a> {
         };
         let place = match graph.with_object(owner, |object| object.label_at(memory, slot))?? {
             Label::Dict if self.tree.type_of(id)?.shape == Shape::Dict => Place::namespace(),
-            Label::Field(offset) => Place::step(self.field(owner, offset, id)?),
+            Label::Field(offset) => Place::step(field_step(graph, owner, offset, self.tree.type_of(id)?)?),
             Label::Attribute(index) => {
                 let key = Keys::key(memory, layout, Keys::of_class(memory, layout, class.address), index)?;
                 Place::step(format!(".{}", read_string(memory, layout, key)?))
@@ -206,41 +207,6 @@ impl<'t, 'g, 'a> Namer<'t, 'g, 'a> {
             _ => return None,
         };
         Some(place)
-    }
-
-    /// Many fields have no member that describes them, and are told by the type of what they point to.
-    fn field(&self, owner: BlockId, offset: u64, id: BlockId) -> Option<String> {
-        let class = self.graph.type_of(owner)?;
-        let target = self.tree.type_of(id)?.shape;
-        match (class.shape, target) {
-            (Shape::Traceback, Shape::Traceback) => Some(".tb_next".into()),
-            (Shape::Traceback, Shape::Frame) => Some(".tb_frame".into()),
-            (Shape::Frame | Shape::Generator, _) => self.field_of_frame(owner, offset, target),
-            (_, Shape::Traceback) => Some(".__traceback__".into()),
-            _ => match class.member_at(self.graph.memory, self.graph.layout(), offset) {
-                Some(member) => Some(format!(".{member}")),
-                None if (class.shape, target) == (Shape::Function, Shape::Tuple) => Some(".__defaults__".into()),
-                // An extension's own field, which Python may have no name for.
-                None if class.shape == Shape::Other => Some(format!(".<{}>", self.tree.type_of(id)?.short_name())),
-                None => None,
-            },
-        }
-    }
-
-    /// `owner` is a frame object or a generator.
-    fn field_of_frame(&self, owner: BlockId, offset: u64, target: Shape) -> Option<String> {
-        let graph = self.graph;
-        let class = graph.type_of(owner)?;
-        let frame = if class.shape == Shape::Generator { ".gi_frame" } else { "" };
-        // Before 3.11 a generator's frame is an object of its own.
-        if class.shape == Shape::Generator && graph.layout().body_frame_data.is_none() {
-            return Some(frame.into());
-        }
-        match locals::name_in_object(graph.memory, graph.runtime, graph.address(owner), class.basic_size, offset) {
-            Some(name) => Some(format!("{frame}.f_locals['{name}']")),
-            None if target == Shape::Frame => Some(".f_back".into()),
-            None => None,
-        }
     }
 
     /// For the object `id`, which the dictionary has under the object at `key`.

@@ -58,7 +58,7 @@ pub fn of_frame(memory: &impl Memory, layout: &Layout, frame: &PythonFrame) -> V
 }
 
 /// The last pointer to code in the fixed part of a frame object or a generator: its offset, and that code.
-fn code_in_object(memory: &impl Memory, runtime: &Runtime, object: u64, basic_size: u64) -> Option<(u64, u64)> {
+pub fn code_in_object(memory: &impl Memory, runtime: &Runtime, object: u64, basic_size: u64) -> Option<(u64, u64)> {
     let mut fields =
         (0..basic_size / WORD).rev().map(|index| (WORD * index, target_at(memory, object.wrapping_add(WORD * index))));
     fields.find(|&(_, code)| memory.peek(code, runtime.layout.object_type) == runtime.code_type)

@@ -344,7 +344,7 @@ mod tests {
         fn a_damaged_core_is_refused_or_accounted_within_its_size(bytes in damage(small_core(), 20..1000), cut in 0..6000usize) {
             if let Ok(core) = open(&bytes[..bytes.len() - cut]) {
                 let (mappings, _) = (core.mappings.clone(), Omissions::of(&core));
-                let account = crate::heap::take_account(&Modules::new(Arc::new(core), &mappings), None, &Default::default(), None, &|| false).unwrap();
+                let (account, _) = crate::heap::take_account(&Modules::new(Arc::new(core), &mappings), None, &Default::default(), None, false, &|| false).unwrap();
                 prop_assert!(account.total() <= 2 * bytes.len() as u64);
             }
         }
