@@ -34,6 +34,7 @@ mod queued_samples;
 mod real_leaks;
 mod recordings;
 mod released;
+mod saved_heaps;
 mod seccomp;
 mod sections;
 mod support;
