@@ -16,10 +16,12 @@ from harness import MEMATTACH, ROOT, WORKLOADS, Program, memattach, private_byte
 MIB = 1 << 20
 
 
-def measure(command: Sequence[str | Path], rounds: int = 3) -> str:
-    """The median time, and the most private memory."""
+def measure(command: Sequence[str | Path], rounds: int = 3, new_file: Path | None = None) -> str:
+    """The median time, and the most private memory. `new_file` is one that the command would not overwrite."""
     times, most = [], 0
     for _ in range(rounds):
+        if new_file:
+            new_file.unlink(missing_ok=True)
         began = time.perf_counter()
         process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         while process.poll() is None:
@@ -45,6 +47,18 @@ def inspection(_: Namespace, scratch: Path) -> None:
         rss, totals = process["rss"]["end"], process["object_totals"]
         shares = process["account"]["unexplained"] / rss, totals["named_bytes"] / totals["live_bytes"]
         print(f"| {name} | {rss / MIB:.0f} MiB | {cost} | {shares[0]:.2%} | {shares[1]:.2%} |", flush=True)
+
+
+def saved_heaps(_: Namespace, scratch: Path) -> None:
+    print("| Heap of | `inspect` | Its memory | With `--save-heap` | Its memory | File |\n|---|---|---|---|---|---|")
+    heap = scratch / "saved.heapsnapshot"
+    jobs = {"`training`, idle": workload_command("training", scratch)}
+    for name, command in (jobs | {f"{count:,} objects": objects(count) for count in (10**6, 10**7)}).items():
+        with Program(command) as program:
+            look: list[str | Path] = [MEMATTACH, "inspect", program.pid, "-o", scratch / "look", "--overwrite"]
+            alone, saving = measure(look), measure([*look, "--save-heap", heap], new_file=heap)
+        print(f"| {name} | {alone} | {saving} | {heap.stat().st_size / MIB:.0f} MiB |", flush=True)
+    heap.unlink()
 
 
 def cores(_: Namespace, scratch: Path) -> None:
@@ -79,4 +93,4 @@ def reports(_: Namespace, scratch: Path) -> None:
     subprocess.run([sys.executable, ROOT / "tests/browser/page.py", "speed", folder / "report.html"], check=True)
 
 
-PARTS = {"inspect": inspection, "cores": cores, "reports": reports}
+PARTS = {"inspect": inspection, "heaps": saved_heaps, "cores": cores, "reports": reports}
