@@ -45,7 +45,7 @@ def worker_by_its_box(page):
     page.click("#lines summary")
     expect(page.locator("#line-rows .bytes", has_text="34.0 MiB").first).to_be_visible()
     assert 34 * MIB <= size_in(page.inner_text("#flame-title mark")) <= total(page) < 35 * MIB < whole
-    assert 45 * MIB < level_at(page, 0.85) < 51 * MIB
+    assert 45 * MIB < max(level_at(page, step / 50) for step in range(1, 50)) < 51 * MIB
     page.check("[name=inverted]")
     assert total(page) < 35 * MIB
 
