@@ -195,6 +195,11 @@ def oom_kill() -> None:
     run(str(ROOT / "scripts/vm-run"), "bash", "-c", script)
 
 
+def cgroup() -> None:
+    run(str(ROOT / "scripts/vm-run"), "bash", "guest_cgroup.sh")
+    shutil.rmtree("look")
+
+
 def training() -> None:
     program = Program(PYTHON, "train_step.py", env=TORCH)
     program.order("job = transformer(); job.train(1)")
@@ -299,7 +304,7 @@ def sections() -> None:
 SCENARIOS: list[Callable[[], None]] = [
     *(gap, killed_recorder, takeover, seccomp, page_faults, processes, signalled, watch, inspection, core),
     *(gpu_leak, gpu_killed_recorder, gpu_streams, gpu_driver, gpu_refusal, cuda_oom, oom_kill, long, crowd, training),
-    *(sections, two_gpus, forks),
+    *(sections, two_gpus, forks, cgroup),
 ]
 
 

@@ -2,7 +2,7 @@
 
 use super::evidence::holders::HolderEvidence;
 use super::evidence::rise::{NoRise, Rise};
-use super::{Amount, Selection};
+use super::{Amount, CgroupPart, Selection};
 use crate::recording::{AllocatorFigures, BlockSizeTrend, DeviceIndex, FrameId, Limit, Origin, Package, Part};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
@@ -188,6 +188,8 @@ pub enum Detail {
         regions: Vec<(String, u64)>,
     },
     Spike(Spike),
+    /// This part of its cgroup, and not the job itself, takes most of the memory.
+    Cgroup(CgroupPart),
     Killed(Killed),
     FailedAllocation {
         at_ms: u64,
@@ -230,6 +232,8 @@ pub struct Leak {
     pub taken_by: Option<Package>,
     /// The finding's line may be one that came just after the true one.
     pub is_line_late: bool,
+    /// Only the timing of its page faults links the line to the holder.
+    pub is_line_from_faults: bool,
     /// What piles up are asyncio tasks, and not threads.
     pub are_tasks: bool,
     /// The memory lies with an allocator that cannot be read, so only the timing links it to the holder.
@@ -304,6 +308,8 @@ pub struct Killed {
     pub filling: Option<f64>,
     /// What was in use before the recording, if that is more than the recording saw.
     pub unrecorded: Option<u64>,
+    /// What filled its cgroup, if the job itself did not.
+    pub outside: Option<(CgroupPart, u64)>,
 }
 
 #[derive(Clone, Debug)]

@@ -11,8 +11,9 @@ pub struct HolderRow {
     /// With the rows below it.
     pub bytes: u64,
     pub exclusive: u64,
-    /// `None` without an earlier snapshot.
-    pub change: Option<f64>,
+    /// In the processes that have an earlier snapshot, and its bytes in the others.
+    known_change: f64,
+    uncompared: u64,
     /// Whether the earlier snapshot has listed it. If not, it was absent or small.
     pub was_listed: bool,
     pub second_path: Option<String>,
@@ -116,7 +117,9 @@ impl HolderTable {
                 let before = ids.get(&account.path(id as HolderId)).map(|&id| baseline.holders[id].bytes);
                 row.was_listed |= before.is_some();
                 let change = before.map_or(bytes as f64, |before| holder.bytes as f64 - before as f64);
-                *row.change.get_or_insert(0.0) += change;
+                row.known_change += change;
+            } else {
+                row.uncompared = row.uncompared.saturating_add(bytes);
             }
             for (index, (name, own)) in holder.contents.iter().enumerate() {
                 let common = inherited.get(id).map_or(Tally::default(), |tallies| tallies[index]);
@@ -136,8 +139,13 @@ impl HolderTable {
 
 impl HolderRow {
     fn empty(parent: Option<usize>, label: Label) -> Self {
-        let (bytes, exclusive, change, was_listed, second_path, contents, links) = Default::default();
-        Self { parent, label, bytes, exclusive, change, was_listed, second_path, contents, links }
+        let (bytes, exclusive, known_change, uncompared, was_listed, second_path, contents, links) = Default::default();
+        Self { parent, label, bytes, exclusive, known_change, uncompared, was_listed, second_path, contents, links }
+    }
+
+    /// `None` if more than a trifle of it is in processes without an earlier snapshot.
+    pub fn change(&self) -> Option<f64> {
+        (self.uncompared <= self.bytes / 100).then_some(self.known_change)
     }
 
     pub fn add_contents(&mut self, name: &str, tally: Tally) {
@@ -166,6 +174,7 @@ mod tests {
     fn count_and_bytes(processes: Vec<Process>) -> (u64, u64) {
         let recording = Recording { processes, ..Recording::default() };
         let [row] = &HolderTable::of_job(&Analysis::new(&recording)).rows[..] else { panic!("not merged") };
+        assert_eq!(row.change(), None);
         assert_eq!([row.exclusive, row.contents[0].1.bytes], [row.bytes; 2]);
         (row.contents[0].1.count, row.bytes)
     }

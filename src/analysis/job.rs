@@ -44,7 +44,12 @@ impl Analysis<'_> {
         };
         let was_replaced =
             process.ending == Some(Ending::Replaced) && self.recording.processes.iter().any(is_successor);
-        let has_lasted = !was_replaced && ancestors.all(|ancestor| end(process) + SAME_END_MS >= end(ancestor));
+        let outlives = |other: &Process| end(other) > end(process) + SAME_END_MS;
+        // The processes of a container need not be related.
+        let is_of_group =
+            self.recording.cgroup().is_some_and(|(_, usage)| usage.is_chosen) && process.identity.rank.is_none();
+        let has_left_group = is_of_group && self.recording.processes.iter().any(outlives);
+        let has_lasted = !was_replaced && !has_left_group && !ancestors.any(outlives);
         let share = process.share().filter(|_| self.recording.processes.len() > 1);
         has_lasted.then(|| share.unwrap_or(process.rss_end()))
     }

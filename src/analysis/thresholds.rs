@@ -189,3 +189,8 @@ pub const HIGHER_PEAK_FACTOR: f64 = 1.1;
 
 /// pytest's reports and bookkeeping for one test, which measure about 8 KiB.
 pub const MOST_KEPT_FOR_A_TEST: f64 = 32.0 * 1024.0;
+
+/// A cgroup is nearly full with this share of its limit.
+pub const FULL_CGROUP_SHARE: f64 = 0.85;
+/// With more than this share of it outside the job's processes, they are not what fills it.
+pub const OUTSIDE_SHARE: f64 = 0.5;

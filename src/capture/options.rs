@@ -1,6 +1,7 @@
 //! What the user has asked of a recording.
 
 use crate::recording::Trigger;
+use crate::remote::procfs::group::Group;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
@@ -16,6 +17,8 @@ pub struct Options {
     pub trace_length: usize,
     /// The target has started us itself, through the Python package.
     pub is_driven: bool,
+    /// The container or cgroup whose processes all belong to the job. The recording lasts as long as it does.
+    pub group: Option<Group>,
     /// Only under `watch`.
     pub triggers: Option<Triggers>,
 }

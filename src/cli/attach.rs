@@ -1,6 +1,7 @@
 //! `memattach PID`
 
 use super::capture_folder::{self, CaptureFolder};
+use super::choice::Choice;
 use super::conclusion;
 use super::progress::ProgressLine;
 use super::terminal::Stream;
@@ -20,10 +21,10 @@ use std::time::Duration;
 #[group(skip)]
 pub struct Arguments {
     #[command(flatten)]
-    process: choice::Arguments,
+    pub process: choice::Arguments,
     /// How long to record: 60, 90s, 5m, 1h30m [default: until Ctrl-C, or until the process exits]
     #[arg(short, long, value_name = "TIME", value_parser = values::duration, allow_negative_numbers = true)]
-    duration: Option<Duration>,
+    pub duration: Option<Duration>,
     #[command(flatten)]
     folder: capture_folder::Arguments,
     #[command(flatten)]
@@ -66,6 +67,7 @@ impl Method {
             max_wait: self.max_wait.unwrap_or(SHORTEST_PATIENCE),
             trace_length: self.cuda_trace.map_or(TRACE_LENGTH, |events| events as usize),
             is_driven: false,
+            group: None,
             triggers: None,
         }
     }
@@ -80,16 +82,21 @@ pub struct Plan {
 }
 
 impl Arguments {
-    pub fn names_a_process(&self) -> bool {
-        self.process.pid.is_some() || self.process.name.is_some()
+    pub fn choose(&self) -> Result<Choice> {
+        self.process.resolve().map_err(untouched)?.context("no PID was given")
     }
 
     pub fn prepare(&self) -> Result<Plan> {
-        let session = prepare(self.process.resolve().map_err(untouched)?.context("no PID was given")?)?;
+        self.plan(self.choose()?, 0)
+    }
+
+    /// For the job after so many `restarts`.
+    pub fn plan(&self, Choice { pid, group }: Choice, restarts: u64) -> Result<Plan> {
+        let session = prepare(pid)?;
         let identity = session.identity();
         let (folder, writer) =
-            CaptureFolder::claim(&self.folder, &identity.title(), identity.pid).map_err(untouched)?;
-        Ok(Plan { session, options: self.method.options(self.duration), folder, writer })
+            CaptureFolder::claim(&self.folder.after(restarts), &identity.title(), identity.pid).map_err(untouched)?;
+        Ok(Plan { session, options: Options { group, ..self.method.options(self.duration) }, folder, writer })
     }
 }
 

@@ -39,16 +39,22 @@ pub struct Arguments {
     /// Count the lines of this installed package as your own code; may be given several times
     #[arg(long, value_name = "PACKAGE")]
     own: Vec<String>,
-    /// The further level for one of a launcher's ranks.
+    /// The further level for one of a launcher's ranks, or for a job that has restarted.
     #[arg(skip)]
-    rank: Option<String>,
+    subfolder: Option<String>,
 }
 
 impl Arguments {
     /// With a subfolder for our rank, if a launcher has given us one.
     pub fn for_own_rank(&self) -> Self {
         let rank = capture::rank(|name| std::env::var(name).ok());
-        Self { rank: rank.map(|rank| format!("{}-rank{rank}", plain(&capture::host_name()))), ..self.clone() }
+        Self { subfolder: rank.map(|rank| format!("{}-rank{rank}", plain(&capture::host_name()))), ..self.clone() }
+    }
+
+    /// Each life of a job has its own capture. A new folder is named after its PID in any case.
+    pub fn after(&self, restarts: u64) -> Self {
+        let subfolder = (restarts > 0 && self.output.is_some()).then(|| format!("restart-{restarts}"));
+        Self { subfolder, ..self.clone() }
     }
 
     pub fn in_new_folder(&self) -> Self {
@@ -80,7 +86,7 @@ impl CaptureFolder {
         if arguments.output.is_none() {
             subfolders.push(&name);
         }
-        subfolders.extend(arguments.tag.iter().chain(&arguments.rank));
+        subfolders.extend(arguments.tag.iter().chain(&arguments.subfolder));
         let chosen = arguments.output.clone().unwrap_or_default();
         let path: PathBuf = chosen.iter().chain(&subfolders).collect();
         let failed =

@@ -2,10 +2,12 @@
 
 use super::{terminal, values};
 use crate::analysis::units::bytes;
-use crate::remote::Process;
 use crate::remote::procfs::choice::{self, Candidate};
+use crate::remote::procfs::group::Group;
+use crate::remote::{Process, containers};
 use crate::report::printable;
 use anyhow::{Context, Result, bail};
+use std::path::PathBuf;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -16,30 +18,63 @@ pub struct Arguments {
     /// Choose the process by a part of its name or command line
     #[arg(short, long, value_name = "TEXT", conflicts_with = "pid", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     pub name: Option<String>,
+    /// Choose all processes of a container of Docker, Podman or containerd
+    #[arg(long, value_name = "NAME_OR_ID", conflicts_with_all = ["pid", "name"])]
+    container: Option<String>,
+    /// Choose all processes of a cgroup, such as a systemd unit's or a Slurm job's
+    #[arg(long, value_name = "PATH", conflicts_with_all = ["pid", "name", "container"])]
+    cgroup: Option<PathBuf>,
     /// Take the process as given, even if it is only a launcher
     #[arg(long)]
     exact: bool,
 }
 
+pub struct Choice {
+    /// In a group, its largest process.
+    pub pid: i32,
+    pub group: Option<Group>,
+}
+
 impl Arguments {
+    pub fn is_given(&self) -> bool {
+        self.pid.is_some() || self.name.is_some() || self.names_a_group()
+    }
+
+    pub fn names_a_group(&self) -> bool {
+        self.container.is_some() || self.cgroup.is_some()
+    }
+
     /// `None` if no process was asked for. One that cannot be opened is returned all the same.
     /// A launcher of several jobs stays the choice, since they are recorded with it.
-    pub fn resolve(&self) -> Result<Option<i32>> {
-        let pid = self.choose(false)?;
-        if let Some(pid) = pid.filter(|&pid| Process::open(pid).is_ok_and(|process| process.is_stopped())) {
+    pub fn resolve(&self) -> Result<Option<Choice>> {
+        let choice = self.choose(false)?;
+        if let Some(pid) =
+            choice.as_ref().map(|it| it.pid).filter(|&pid| Process::open(pid).is_ok_and(|process| process.is_stopped()))
+        {
             terminal::tell(&format!(
                 "Process {pid} is stopped, and allocates nothing until it is continued: `kill -CONT {pid}`, or `fg`."
             ));
         }
-        Ok(pid)
+        Ok(choice)
     }
 
     /// The same for a command that looks at one process only.
-    pub fn resolve_one(&self) -> Result<Option<i32>> {
+    pub fn resolve_one(&self) -> Result<Option<Choice>> {
         self.choose(true)
     }
 
-    fn choose(&self, takes_largest: bool) -> Result<Option<i32>> {
+    fn choose(&self, takes_largest: bool) -> Result<Option<Choice>> {
+        let group = match (&self.container, &self.cgroup) {
+            (Some(container), _) => containers::find(container)?,
+            (_, Some(path)) => Group::of_cgroup(path)?,
+            _ => return Ok(self.choose_process(takes_largest)?.map(|pid| Choice { pid, group: None })),
+        };
+        let members = choice::among(group.pids());
+        let largest = members.first().context("no process runs there\nCheck that its job has started.")?;
+        Ok(Some(Choice { pid: largest.pid, group: Some(group) }))
+    }
+
+    fn choose_process(&self, takes_largest: bool) -> Result<Option<i32>> {
         let Some(pid) = self.name.as_deref().map(by_name).transpose()?.or(self.pid) else { return Ok(None) };
         let Some(process) = Process::open(pid).ok().filter(|_| !self.exact) else { return Ok(Some(pid)) };
         let jobs = choice::jobs_behind(&process);

@@ -14,7 +14,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let checks = arguments.process.resolve_one()?.map_or_else(check_machine, check_process);
+    let checks = arguments.process.resolve_one()?.map_or_else(check_machine, |choice| check_process(choice.pid));
     let width = terminal::options(Selection::LIVE).width;
     for Check { health, topic, text } in &checks {
         let word = match health {

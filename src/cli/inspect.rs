@@ -30,9 +30,11 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let pid = arguments.process.resolve_one().map_err(untouched)?.context("no PID was given")?;
+    let choice::Choice { pid, group } =
+        arguments.process.resolve_one().map_err(untouched)?.context("no PID was given")?;
     let failed = |error: anyhow::Error| untouched(error.context(format!("cannot inspect {pid}")));
-    let inspection = Process::open(pid).map_err(Into::into).and_then(Inspection::open).map_err(failed)?;
+    let inspection = Process::open(pid).map_err(Into::into);
+    let inspection = inspection.and_then(|process| Inspection::open(process, group.as_ref())).map_err(failed)?;
     let (identity, has_python) = (inspection.identity(), inspection.has_python());
     // Saving a core cannot be given up half-way, so Ctrl-C then ends us at once.
     if arguments.save_core.is_none() {

@@ -14,6 +14,7 @@ mod driven;
 mod heap_file;
 mod help;
 mod inspect;
+mod lives;
 mod logging;
 mod progress;
 mod questions;
@@ -101,9 +102,12 @@ pub fn main() -> ExitCode {
     let arguments = parsed.unwrap_or_else(|error| help::with_suggestion(error).exit());
     arguments.logging.apply();
     let result = match arguments.command {
-        None if !arguments.attach.names_a_process() => {
-            Arguments::command().error(ErrorKind::MissingRequiredArgument, "give a PID, or --name TEXT").exit()
-        }
+        None if !arguments.attach.process.is_given() => Arguments::command()
+            .error(
+                ErrorKind::MissingRequiredArgument,
+                "give a PID, or --name TEXT, --container NAME_OR_ID or --cgroup PATH",
+            )
+            .exit(),
         None => attach::run(arguments.attach),
         Some(Command::Inspect(arguments)) => inspect::run(arguments),
         Some(Command::Run(arguments)) => return run::run(arguments).unwrap_or_else(fail),

@@ -1,6 +1,8 @@
 //! `memattach watch`
 
+use super::attach::Plan;
 use super::capture_folder::{CaptureFolder, PAGE};
+use super::lives::Lives;
 use super::terminal::tell;
 use super::{attach, values};
 use crate::capture::{self, Observer, Triggers};
@@ -8,12 +10,12 @@ use crate::recording::Identity;
 use anyhow::Result;
 use signal_hook::consts::SIGUSR1;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Instant;
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Examples:\n  memattach watch 1234\n  memattach watch 1234 --rss 8GiB --attach-late --once",
+    after_help = "Examples:\n  memattach watch 1234\n  memattach watch 1234 --rss 8GiB --attach-late --once\n  memattach watch --container web",
     arg_required_else_help = true
 )]
 pub struct Arguments {
@@ -27,6 +29,9 @@ pub struct Arguments {
     /// End after the first capture
     #[arg(long)]
     once: bool,
+    /// Wait for the job to start, and go on after each restart, for as long as that takes
+    #[arg(long, conflicts_with = "pid")]
+    follow: bool,
 }
 
 #[derive(clap::Args)]
@@ -78,10 +83,23 @@ fn announce(verb: &str, identity: &Identity) {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let (mut plan, interrupted) = (arguments.attach.prepare()?, attach::interruption()?);
-    let mut triggers = Triggers { once: arguments.once, ..arguments.threshold.triggers() };
+    let process = &arguments.attach.process;
+    let follows = (arguments.follow || process.names_a_group()) && !arguments.once;
+    let first = if arguments.follow { None } else { Some(arguments.attach.prepare()?) };
+    let interrupted = attach::interruption()?;
+    let triggers = Triggers { once: arguments.once, ..arguments.threshold.triggers() };
     signal_hook::flag::register(SIGUSR1, triggers.asked.clone())?;
-    if arguments.attach_late {
+    let mut lives = Lives::new(&arguments.attach, &interrupted, arguments.follow);
+    let mut next = first.map_or_else(|| lives.await_first(), |plan| Ok(Some(plan)))?;
+    while let Some(plan) = next {
+        watch_one_life(plan, triggers.clone(), arguments.attach_late, &interrupted)?;
+        next = if follows { lives.await_restart()? } else { None };
+    }
+    Ok(())
+}
+
+fn watch_one_life(mut plan: Plan, mut triggers: Triggers, attaches_late: bool, interrupted: &AtomicBool) -> Result<()> {
+    if attaches_late {
         let (identity, began) = (plan.session.identity(), Instant::now());
         announce(WATCHING, &identity);
         let is_over =
@@ -91,8 +109,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
             Err(records) => return super::conclusion::conclude_look(plan.folder, plan.writer, Ok(records)).map(drop),
         }
     }
-    let announcement = Some(if arguments.attach_late { "Recording" } else { WATCHING });
+    let announcement = Some(if attaches_late { "Recording" } else { WATCHING });
     let watcher = Watcher { folder: plan.folder.clone(), announcement, captures: 0 };
     plan.options.triggers = Some(triggers);
-    plan.record(&interrupted, watcher)
+    plan.record(interrupted, watcher)
 }

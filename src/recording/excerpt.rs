@@ -191,6 +191,7 @@ impl Stretch {
             splits: self.series(&whole.splits, |split| *split),
             tail: self.timed(&whole.tail).collect(),
             limit: whole.limit.clone().filter(|_| self.has_end),
+            cgroup: whole.cgroup.clone().filter(|_| self.has_end),
             events: self.timed(&whole.events).collect(),
             training: whole.training.iter().filter_map(step_in_time).collect(),
             sections: Sections {

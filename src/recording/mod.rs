@@ -3,6 +3,7 @@
 mod account;
 mod blind_spots;
 pub mod builder;
+mod cgroup;
 mod consistency;
 mod device;
 mod excerpt;
@@ -31,6 +32,7 @@ mod writer;
 
 pub use account::*;
 pub use blind_spots::*;
+pub use cgroup::CgroupUsage;
 pub use device::*;
 pub use file::{FILE_NAME, read};
 pub use folder::{Folder, give_to_caller};

@@ -1,6 +1,7 @@
 //! One process's part of a recording.
 
 use super::account::Account;
+use super::cgroup::CgroupUsage;
 use super::consistency::{Inconsistent, MOST_MS, require};
 use super::device::{Device, DeviceIndex, DeviceUpdate};
 use super::history::{Band, Interval, Split};
@@ -110,6 +111,8 @@ pub struct Process {
     pub tail: VecDeque<(u64, Interval)>,
     /// The tightest, as last read.
     pub limit: Option<Limit>,
+    /// The last reading from a time when it was the job's largest process.
+    pub cgroup: Option<CgroupUsage>,
     pub events: Vec<(u64, Event)>,
     /// The training step that was traced, on each device that it used.
     pub training: Vec<Training>,
@@ -149,6 +152,7 @@ pub enum Update {
     Training(Vec<Training>),
     /// Further ones that have ended.
     Sections(Sections),
+    Cgroup(CgroupUsage),
 }
 
 impl Identity {
@@ -255,6 +259,10 @@ impl Process {
                 self.tail = tail.into();
             }
             Update::Limit(limit) => self.limit = Some(limit),
+            Update::Cgroup(usage) => {
+                require(usage.time_ms < MOST_MS)?;
+                self.cgroup = Some(usage);
+            }
             Update::Event(time, event) => {
                 require(time < MOST_MS && !matches!(&event, Event::Failure { stack, .. } if !exists(stack)))?;
                 self.events.push((time, event));
@@ -339,6 +347,7 @@ impl Process {
             updates.push(Update::Sections(self.sections.clone()));
         }
         updates.extend(self.limit.clone().map(Update::Limit));
+        updates.extend(self.cgroup.clone().map(Update::Cgroup));
         updates.extend(self.events.iter().cloned().map(|(time, event)| Update::Event(time, event)));
         updates.extend(self.snapshots().cloned().map(|account| Update::Account(Box::new(account))));
         updates

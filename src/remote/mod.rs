@@ -1,5 +1,6 @@
 //! The observed process: its memory, mappings, files and threads.
 
+pub mod containers;
 pub mod core;
 pub mod memory;
 pub mod modules;

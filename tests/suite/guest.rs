@@ -83,6 +83,42 @@ mod extended {
         assert!(cache["processes"][0]["limit"]["used"].as_f64().unwrap() < 50.0 * MIB, "{cache:#}");
     }
 
+    fn check_a_chosen_cgroup(version: &str) {
+        let folder = tempfile::tempdir().unwrap();
+        let mut guest = furnish_guest(folder.path(), &["guest_cgroup.sh", "glutton.py"]);
+        let output = run(guest.args(["bash", "guest_cgroup.sh"]).env("VM_CGROUPS", version));
+        assert!(output.contains("status 0"), "{output}");
+        let read = |name: &str| std::fs::read_to_string(folder.path().join(name)).unwrap();
+        let summary =
+            |name: &str| serde_json::from_str::<serde_json::Value>(&read(&format!("{name}/summary.json"))).unwrap();
+
+        let look = summary("look");
+        let parts = ["processes", "shared_memory", "page_cache", "kernel"]
+            .map(|it| look["cgroup"]["parts"][it].as_f64().unwrap());
+        assert_within(0.02, parts.iter().sum(), read("usage").trim().parse().unwrap(), "the cgroup's parts");
+        assert!(look["verdict"].to_string().contains("170 MiB of tmpfs and shared memory"), "{}", look["verdict"]);
+        assert!(look["findings"][0]["message"].to_string().contains("The files in /dev/shm take 170 MiB"), "{look:#}");
+        validate(&folder.path().join("look/summary.json"), &root().join("docs/summary.schema.json"));
+
+        let killed_by_hand = summary("capture");
+        assert_eq!(killed_by_hand["processes"].as_array().unwrap().len(), 2);
+        assert_eq!(killed_by_hand["findings"][0]["kind"], "mapped", "{:#}", killed_by_hand["findings"]);
+        let first = &summary("capture/restart-1")["findings"][0];
+        assert!(first["kind"] == "oom" && first["site"]["line"] == line_of("glutton.py", "# fast"), "{first:#}");
+    }
+
+    #[test]
+    #[ignore = "needs scripts/test --all"]
+    fn a_cgroup_is_one_job_whose_figure_is_explained_and_whose_restart_is_followed() {
+        check_a_chosen_cgroup("2");
+    }
+
+    #[test]
+    #[ignore = "needs scripts/test --all"]
+    fn the_same_with_version_1_of_cgroups() {
+        check_a_chosen_cgroup("1");
+    }
+
     /// `CROWDS=20` repeats it.
     #[test]
     #[ignore = "needs scripts/test --all"]

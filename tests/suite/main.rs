@@ -6,6 +6,7 @@ mod allocators;
 mod bad_input;
 mod blind_spots;
 mod causes;
+mod containers;
 mod cores;
 mod data_stack;
 mod diagnostics;

@@ -42,6 +42,23 @@ fn first_touch_and_raw_mappings_are_charged_beside_a_leak() {
     assert_eq!(capture.findings("first-touch")[0]["from_page_faults"], true);
 }
 
+#[test]
+#[ignore = "needs scripts/test"]
+fn without_probes_one_finding_has_the_holder_and_its_likely_line() {
+    let sandbox = compile("sandbox.c", &["-lseccomp"]);
+    let mut program = Program::python(python("3.12"), "shop.py");
+    let mut recorder = Recorder::start(without_perf(&sandbox).args(["-v", "--no-probes", &program.pid.to_string()]));
+    recorder.await_log("a snapshot took");
+    for _ in 0..2 {
+        program.order("sell");
+    }
+    let capture = recorder.interrupt();
+    let finding = problem(&capture);
+    assert!(finding["holder"] == "__main__.shop.orders" && finding["certainty"] == "likely", "{}", capture.text);
+    assert!(finding["site"]["file"].as_str().unwrap().ends_with("shop.py"), "{}", capture.text);
+    assert_eq!(capture.findings("growth").len(), 1, "{}", capture.text);
+}
+
 fn check_filled_reservation(python: &Path) {
     let program = Program::start(Command::new(python).arg(fixture("habits.py")).arg("fill"));
     let capture = observe(&program, &mut memattach());

@@ -51,10 +51,32 @@ pub fn of_holders(evidence: &ProcessEvidence, account: &Account) -> Vec<Ruling> 
             growths.entry(known.unwrap_or(id)).or_default().lines.push((site.index, rise));
         }
     }
-    rulings.extend(growths.iter().filter_map(|(&id, growth)| growing(evidence, account, id, growth)).map(Ruling::from));
+    let mut findings: Vec<_> =
+        growths.iter().filter_map(|(&id, growth)| growing(evidence, account, id, growth)).collect();
+    if let [only] = &mut findings[..] {
+        add_line_from_faults(evidence, only);
+    }
+    rulings.extend(findings.into_iter().map(Ruling::from));
     let others = holders::children(account, None).filter(|(id, _)| !growths.contains_key(id));
     rulings.extend(others.filter_map(|(id, _)| standing(evidence, account, id)).map(Ruling::from));
     rulings
+}
+
+/// Page faults do not tell which block they were in. A line that rose beside the only holder that did is likely its.
+fn add_line_from_faults(evidence: &ProcessEvidence, finding: &mut Finding) {
+    let Detail::Leak(leak) = &mut finding.detail else { return };
+    let unlinked = evidence
+        .large_sites
+        .iter()
+        .filter(|site| site.obtained_by == Some(FrameKind::PageFault) && site.holder.is_none());
+    let rising = unlinked.filter_map(|site| Some((site.index, real_rise(evidence, site)?.gained.bytes)));
+    let largest = rising.max_by(|a, b| a.1.total_cmp(&b.1));
+    if let Some((site, _)) =
+        largest.filter(|(_, gained)| finding.site.is_none() && *gained <= 2.0 * finding.amount.bytes)
+    {
+        (finding.site, finding.certainty) = (Some(site), Certainty::Likely);
+        (leak.sites, leak.is_line_from_faults) = (vec![site], true);
+    }
 }
 
 /// The accumulation point of each variable, and each group without paths, that has gained much.

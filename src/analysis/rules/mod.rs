@@ -4,6 +4,7 @@
 //! Their numbers are in `thresholds.rs`.
 
 mod account;
+mod cgroup;
 mod concurrency;
 mod gpu;
 mod growth;
@@ -59,6 +60,7 @@ pub fn apply(evidence: &ProcessEvidence) -> Vec<Ruling> {
     }
     rulings.extend(native::fragmentation(evidence));
     rulings.extend(native::unread_heap(evidence));
+    rulings.extend(cgroup::filled_from_outside(evidence));
     rulings.extend(oom::kill(evidence));
     rulings.extend(oom::failed_allocation(evidence));
     if let Some(index) = evidence.process.viewed_device {

@@ -66,7 +66,15 @@ fn killed(evidence: &ProcessEvidence, limit: &Limit) -> Finding {
     let unseen = (limit.bytes as f64 - before as f64 - seen).max(0.0);
     let culprit = evidence.largest_site(|site| held(site).bytes + unfilled(evidence, site, &active).min(unseen));
 
-    let mut kill = Killed { limit: limit.clone(), filling: None, unrecorded: None };
+    // A process that fills a large block at once outgrows the last reading.
+    let asked = culprit.as_ref().map_or(0.0, |culprit| culprit.bytes);
+    let outside = evidence
+        .recording
+        .outside_the_job(process, false)
+        .filter(|&(_, bytes)| bytes as f64 > asked.max(OUTSIDE_SHARE * limit.bytes as f64));
+    let culprit = culprit.filter(|_| outside.is_none());
+
+    let mut kill = Killed { limit: limit.clone(), filling: None, unrecorded: None, outside };
     if before as f64 > seen {
         kill.unrecorded = Some(before);
     }

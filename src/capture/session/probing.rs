@@ -30,7 +30,8 @@ pub fn clear_for_probes(process: &Process, probing: Probing, is_held: bool) -> R
         Verdict::Forbidden(call) => Err(format!("its seccomp filter forbids {call}")),
         Verdict::Unknown if probing != Probing::Forced => Err(
             "its seccomp filter might kill it for them. Run memattach in the same container, or as root on the host, where it \
-             can check the filter. If you know the filter to be a container runtime's default, add --force-probes"
+             can check the filter. So can a container with CAP_SYS_ADMIN and no filter of its own, as from `kubectl debug \
+             --profile=sysadmin`. If you know the filter to be a container runtime's default, add --force-probes"
                 .into(),
         ),
         verdict => Ok(Clearance { may_queue: verdict <= Verdict::Allowed }),

@@ -4,14 +4,16 @@ use super::account::{self, with_caveat};
 use super::thread_dump::{StoppedThread, ThreadDumper};
 use crate::capture::identity::{describe_module, provenance};
 use crate::capture::loaded_modules::LoadedModules;
+use crate::capture::watch::cgroup;
 use crate::heap::{ObjectGraph, Samples};
 use crate::interruption::Interruption;
 use crate::phase::Phase;
 use crate::recording::{
-    Account, Ending, Identity, Progress, Record, SnapshotReason, ThreadStack, Update, Warning, WarningKind,
+    Account, CgroupUsage, Ending, Identity, Progress, Record, SnapshotReason, ThreadStack, Update, Warning, WarningKind,
 };
 use crate::remote::Process;
 use crate::remote::modules::Modules;
+use crate::remote::procfs::group::Group;
 use crate::remote::ptrace::stop::{Blocked, Thread, while_stopped};
 use anyhow::{Context, Result};
 use rustc_hash::FxHashSet;
@@ -41,12 +43,15 @@ pub fn records(
 pub struct Inspection {
     loaded: LoadedModules,
     warnings: Vec<String>,
+    /// Read before we take any memory, which the cgroup may be charged for.
+    cgroup: Option<CgroupUsage>,
 }
 
 impl Inspection {
-    pub fn open(process: Process) -> Result<Self> {
+    pub fn open(process: Process, group: Option<&Group>) -> Result<Self> {
         crate::capture::allowance::set_job(Some(process.pid));
-        LoadedModules::of(process).map(|(loaded, warnings)| Self { loaded, warnings })
+        let cgroup = cgroup::usage_now(&process, group);
+        LoadedModules::of(process).map(|(loaded, warnings)| Self { loaded, warnings, cgroup })
     }
 
     pub fn identity(&self) -> Identity {
@@ -106,6 +111,7 @@ impl Inspection {
         let account = account::with_cards(with_caveat(account, process.has_memory()), &self.loaded);
         let mut records = records(modules, identity, account, threads, Ending::Inspected);
         records.extend(pause.map(|pause| Record::Process(0, Update::Stop(pause.as_nanos() as u64))));
+        records.extend(self.cgroup.map(|usage| Record::Process(0, Update::Cgroup(usage))));
         records.extend(children_left_out(process).map(Record::warning));
         records.extend(self.warnings.into_iter().map(Record::warning));
         records.extend(warnings.into_iter().map(Record::Warning));

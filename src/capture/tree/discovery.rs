@@ -8,6 +8,7 @@ use crate::capture::session::start;
 use crate::capture::state::SessionState;
 use crate::common::cause;
 use crate::probe::channel::Switch;
+use crate::remote::procfs::group::Group;
 use crate::remote::procfs::live_thread::live_folder;
 use crate::remote::procfs::refusal::Refusal;
 use crate::remote::procfs::status::Status;
@@ -66,7 +67,9 @@ impl ProcessTree<'_, '_> {
         // A command that we have started is among our own descendants.
         let descendants = self.children.descendants(|pid| context.plantings.are_inherited_by(pid));
         tree.extend(descendants.iter().filter(|&&pid| pid != context.root.pid));
-        let pids: FxHashSet<i32> = tree.iter().copied().collect();
+        let mut pids: FxHashSet<i32> = tree.iter().copied().collect();
+        let members = context.options.group.iter().flat_map(Group::pids).collect::<Vec<_>>();
+        tree.extend(members.iter().filter(|&&pid| pids.insert(pid)));
         self.known.retain(|pid| pids.contains(pid) || self.session_counts.contains_key(pid));
         let sessions = context.sessions().clone();
         let searching = began.elapsed();
@@ -88,7 +91,7 @@ impl ProcessTree<'_, '_> {
                 self.next_scan = Instant::now();
             }
         }
-        if self.follows_nothing() && !context.root.is_launched {
+        if self.follows_nothing() && members.is_empty() && !context.root.is_launched {
             context.close();
         }
     }
@@ -99,7 +102,7 @@ impl ProcessTree<'_, '_> {
         let is_root = pid == context.root.pid && !context.root.is_launched;
         let process = match Process::open(pid) {
             Ok(process) => process,
-            Err(_) if is_root => return context.close(),
+            Err(_) if is_root && context.options.group.is_none() => return context.close(),
             Err(refusal @ (Refusal::Denied(_) | Refusal::Not64Bit | Refusal::Traced { .. })) => {
                 if Status::read(format!("/proc/{pid}")).is_ok_and(|status| status.bytes("VmRSS") >= 4 * SMALLEST_CHILD)
                 {

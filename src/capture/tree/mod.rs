@@ -357,6 +357,7 @@ impl<'scope, 'env> ProcessTree<'scope, 'env> {
             }
             Some(Ending::Replaced) => {}
             Some(Ending::TimeUp | Ending::Interrupted) if context.is_over() => {}
+            _ if context.options.group.is_some() => self.next_scan = Instant::now(),
             _ if pid == context.root.pid && !context.root.is_launched => context.close(),
             _ => {}
         }

@@ -1,5 +1,6 @@
 //! Watches the whole job's memory while it is recorded, and captures when a trigger says so.
 
+use super::cgroup;
 use super::splits::Splits;
 use super::triggers::TriggerDetector;
 use crate::capture::context::RecorderContext;
@@ -8,7 +9,7 @@ use crate::capture::options::Triggers;
 use crate::capture::sample::clock::CALM_TICK;
 use crate::capture::snapshot::captures;
 use crate::capture::write::sender::Key;
-use crate::recording::{DeviceIndex, Ending, Event, Limit, TraceEntry, Trigger, TriggerKind, Update};
+use crate::recording::{CgroupUsage, DeviceIndex, Ending, Event, Limit, TraceEntry, Trigger, TriggerKind, Update};
 use rustc_hash::FxHashMap;
 use std::collections::{BTreeMap, BTreeSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -18,6 +19,10 @@ use std::time::{Duration, Instant};
 const PERIOD: Duration = Duration::from_millis(50);
 /// Without triggers, the limit is only read for the report.
 const IDLE_READING: Duration = Duration::from_millis(250);
+/// The cgroup's usage is read this often, and as often as the limit while that is near.
+const CGROUP_PERIOD: Duration = Duration::from_millis(500);
+/// A reading goes into the recording if a part has changed by one in so many of all bytes.
+const SMALLEST_CGROUP_CHANGE: u64 = 200;
 /// After attaching late, the capture waits this long for samples.
 const FIRST_SAMPLES: Duration = Duration::from_secs(2);
 /// Naming the tensors holds a thread for seconds, so a program that runs out of GPU memory again is spared that.
@@ -31,6 +36,9 @@ pub struct MemoryMonitor<'scope, 'env> {
     /// The limit that was last put into the recording, and for which process.
     noted_limit: Option<(Key, Limit)>,
     has_noted_hidden_limit: bool,
+    /// The same for the cgroup's usage, and when that was last read.
+    noted_cgroup: Option<(Key, CgroupUsage)>,
+    cgroup_read: Option<Instant>,
     splits: FxHashMap<Key, Splits>,
     /// The sessions that have reported a failure, which no capture has dealt with yet.
     failed_allocations: BTreeSet<Key>,
@@ -53,6 +61,8 @@ impl<'scope, 'env> MemoryMonitor<'scope, 'env> {
             next_reading: now,
             noted_limit: None,
             has_noted_hidden_limit: false,
+            noted_cgroup: None,
+            cgroup_read: None,
             splits: FxHashMap::default(),
             failed_allocations: BTreeSet::new(),
             cuda_ooms: BTreeMap::new(),
@@ -129,6 +139,7 @@ impl<'scope, 'env> MemoryMonitor<'scope, 'env> {
         self.next_reading = now + if triggers.is_some() { self.detector.period() } else { IDLE_READING };
         self.is_calm = triggers.is_some() && self.detector.is_calm();
         self.note_limit(&largest);
+        self.note_cgroup(&largest);
         for session in &sessions {
             let splits = self.splits.entry(session.key()).or_insert_with(Splits::new);
             if let Some(split) = splits.read(session, sessions.len()) {
@@ -194,6 +205,28 @@ impl<'scope, 'env> MemoryMonitor<'scope, 'env> {
             self.has_noted_hidden_limit = true;
             followed.sender.warn(TriggerDetector::HIDDEN_LIMIT_WARNING);
             followed.sender.note_blind_spot(spot);
+        }
+    }
+
+    fn note_cgroup(&mut self, followed: &Followed) {
+        let is_near = self.detector.limit.as_ref().is_some_and(|limit| limit.headroom() < limit.bytes / 5);
+        if !is_near && self.cgroup_read.is_some_and(|read| read.elapsed() < CGROUP_PERIOD) {
+            return;
+        }
+        self.cgroup_read = Some(Instant::now());
+        let process = &followed.target.process;
+        let usage = cgroup::usage(process, &self.detector.limits, self.context.options.group.as_ref());
+        // A reading from while it died would hide what led to that.
+        let Some(usage) = usage.filter(|_| process.is_alive()) else { return };
+        let figures = |it: &CgroupUsage| [it.total, it.processes, it.shared_memory, it.kernel, it.inactive_cache];
+        let is_news = self.noted_cgroup.as_ref().is_none_or(|(key, noted)| {
+            let mut pairs = figures(noted).into_iter().zip(figures(&usage));
+            *key != followed.sender.key
+                || pairs.any(|(then, now)| then.abs_diff(now) > usage.total / SMALLEST_CGROUP_CHANGE)
+        });
+        if is_news {
+            followed.sender.update([Update::Cgroup(CgroupUsage { time_ms: followed.elapsed_ms(), ..usage.clone() })]);
+            self.noted_cgroup = Some((followed.sender.key, usage));
         }
     }
 

@@ -25,7 +25,7 @@ const FASTEST: Duration = Duration::from_millis(20);
 const STEEPEST: f64 = 8e9;
 
 pub struct TriggerDetector {
-    limits: Limits,
+    pub limits: Limits,
     /// The last reading of the tightest one that kills or fails, and of the tightest that only slows the job down.
     pub limit: Option<Limit>,
     soft_limit: Option<Limit>,

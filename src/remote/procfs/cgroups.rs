@@ -1,5 +1,6 @@
 //! Finds the folders of a process's memory cgroup and its ancestors, from inside or outside its container.
 
+use crate::recording::CgroupUsage;
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 use procfs_core::process::MountInfo;
 use procfs_core::{FromBufRead, ProcessCGroups};
@@ -12,6 +13,11 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 const LONGEST_FILE: u64 = 64 << 10;
+
+/// The number after `key` in a file of such lines.
+pub(super) fn entry(text: &str, key: &str) -> Option<u64> {
+    text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.trim().parse().ok())
+}
 
 pub struct Cgroup {
     /// Set where the cgroups are read through the target's own mount. `folder` is then relative to that.
@@ -39,6 +45,36 @@ impl Cgroup {
     /// Reads a file that holds one number. `None` for `max`.
     pub fn number(&self, file: &str) -> Option<u64> {
         self.read(file).trim().parse().ok()
+    }
+
+    /// `None` once it has been removed, and for the machine's topmost cgroup.
+    pub fn usage(&self, is_version_1: bool) -> Option<CgroupUsage> {
+        let total = self.number(if is_version_1 { "memory.usage_in_bytes" } else { "memory.current" })?;
+        let statistics = self.read("memory.stat");
+        let sum = |keys: &[&str]| keys.iter().filter_map(|key| entry(&statistics, key)).fold(0, u64::saturating_add);
+        let keys = if is_version_1 {
+            ["total_rss", "total_cache", "total_shmem", "total_inactive_file"]
+        } else {
+            ["anon", "file", "shmem", "inactive_file"]
+        };
+        let [processes, of_files, shared_memory, inactive_cache] = keys.map(|key| sum(&[key]));
+        let kernel = match entry(&statistics, "kernel") {
+            _ if is_version_1 => self.number("memory.kmem.usage_in_bytes").unwrap_or(0),
+            Some(_) => sum(&["kernel", "sock"]),
+            // Linux has added these up since 5.18.
+            None => sum(&["kernel_stack", "pagetables", "percpu", "slab", "vmalloc", "sock"]),
+        };
+        Some(CgroupUsage {
+            name: self.name.clone(),
+            total,
+            processes,
+            shared_memory,
+            page_cache: of_files.saturating_sub(shared_memory),
+            kernel,
+            inactive_cache,
+            kernel_cache: sum(&["slab_reclaimable"]),
+            ..CgroupUsage::default()
+        })
     }
 }
 

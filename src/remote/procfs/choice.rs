@@ -88,6 +88,13 @@ pub fn jobs_behind(process: &Process) -> Vec<Candidate> {
     jobs
 }
 
+/// Those of them that have memory, largest first. Another memattach is no part of a job.
+pub fn among(pids: Vec<i32>) -> Vec<Candidate> {
+    let mut found: Vec<_> = pids.into_iter().filter_map(Candidate::read).filter(|it| it.name != "memattach").collect();
+    found.sort_by_key(|it| std::cmp::Reverse(it.rss));
+    found
+}
+
 /// The processes with `text` in their name or command line, largest first. Left out are our own ancestors, launchers
 /// of other matches, and workers that have the same command line as their parent.
 pub fn named(text: &str) -> Vec<Candidate> {

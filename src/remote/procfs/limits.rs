@@ -1,12 +1,13 @@
 //! The limits on a process's memory, and what the kernel has done about them. Nothing here changes one.
 
-use super::cgroups::{Cgroup, Cgroups};
+use super::cgroups::{Cgroup, Cgroups, entry};
 use super::live_thread::live_folder;
 use super::status::Status;
-use crate::recording::Limit;
+use crate::recording::{CgroupUsage, Limit};
 use procfs_core::FromRead;
 use procfs_core::process::LimitValue;
 use std::fs;
+use std::path::Path;
 
 /// Version 1 writes "no limit" as a number near this.
 const UNLIMITED: u64 = 1 << 62;
@@ -15,11 +16,6 @@ pub struct Limits {
     pid: u32,
     memberships: Vec<u8>,
     cgroups: Cgroups,
-}
-
-/// The number after `key` in a file of such lines.
-fn entry(text: &str, key: &str) -> Option<u64> {
-    text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.trim().parse().ok())
 }
 
 /// The limits with the least room left.
@@ -175,6 +171,16 @@ impl Limits {
         Nearest { deadly, hard, soft, any }
     }
 
+    /// Of the cgroup in the folder `chosen`, or else of the one whose limit is nearest.
+    pub fn usage(&self, chosen: Option<&Path>) -> Option<CgroupUsage> {
+        let groups = &self.cgroups.groups;
+        let chosen = groups.iter().position(|group| Some(&*group.folder) == chosen);
+        let room = |index: usize| Some((self.of_group(&groups[index])?.headroom(), index));
+        let index = chosen.or_else(|| Some((0..groups.len()).filter_map(room).min()?.1))?;
+        let limit = groups[index..].iter().filter_map(|group| self.maximum(group)).min();
+        Some(CgroupUsage { is_chosen: chosen.is_some(), limit, ..groups[index].usage(self.is_version_1())? })
+    }
+
     pub fn kills(&self) -> Kills {
         let groups = self.cgroups.groups.iter();
         // In version 1 a cgroup does not count the kills below it.
@@ -268,6 +274,27 @@ mod tests {
             assert_eq!(found.any, limit("/job", 1000, 600));
             assert_eq!(found.deadly, found.any);
             assert_eq!(found.soft, None);
+        }
+    }
+
+    #[test]
+    fn the_usage_is_split_alike_in_either_version() {
+        let old = "total_rss 100\ntotal_cache 700\ntotal_shmem 200\ntotal_inactive_file 300";
+        let new = "anon 100\nfile 700\nshmem 200\ninactive_file 300\nkernel 60\nsock 30";
+        let before_5_18 = "anon 100\nfile 700\nshmem 200\ninactive_file 300\nslab 40\npagetables 20\nsock 30";
+        for (files, statistics) in [(OLD, old), (NEW, new), (NEW, before_5_18)] {
+            let tree = tempfile::tempdir().unwrap();
+            fs::create_dir_all(tree.path().join("job/step")).unwrap();
+            let more = [("job/step/memory.stat", statistics), ("job/step/memory.kmem.usage_in_bytes", "90")];
+            for (file, text) in files.iter().chain(&more) {
+                fs::write(tree.path().join(file), text).unwrap();
+            }
+            let cgroups = Cgroups::below(tree.path(), "job/step", statistics == old);
+            let limits = Limits { pid: 0, memberships: Vec::new(), cgroups };
+            let it = limits.usage(Some(&tree.path().join("job/step"))).unwrap();
+            assert_eq!([it.processes, it.shared_memory, it.page_cache, it.kernel, it.other()], [100, 200, 500, 90, 10]);
+            assert_eq!((it.working_set(), it.limit, it.is_chosen), (600, Some(1000), true));
+            assert_eq!(limits.usage(None).unwrap().name, "/job");
         }
     }
 

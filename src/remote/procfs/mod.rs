@@ -4,6 +4,7 @@ pub mod cgroups;
 pub mod children;
 pub mod choice;
 pub mod environment;
+pub mod group;
 pub mod limits;
 pub mod live_thread;
 pub mod maps;

@@ -131,6 +131,9 @@ pub fn links(scope: &Scope, finding: &Finding) -> String {
         let choices = [("view", &*view), ("measure", finding.selection.measure_name()), ("search", &line)];
         links.push(scope.link(subject, "flame", &choices, "Show it in the flame graph"));
     }
+    if matches!(finding.detail, Detail::Cgroup(_)) {
+        links.push(scope.link(scope.subject, "cgroup", &[], "See what the cgroup is charged for"));
+    }
     if links.is_empty() || matches!(finding.detail, Detail::DeviceOom(_) | Detail::Retained(_)) {
         links.push(scope.link(subject, "account", &[], "See where the memory is"));
     }

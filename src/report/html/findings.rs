@@ -39,7 +39,7 @@ fn card(scope: &Scope, finding: &Finding, is_first: bool) -> String {
     }
     format!(
         "<article class=\"finding {severity}\"><header><span class=\"badge\">{severity}: {kind}</span>\
-         <h2>{name} <span class=\"place\">{place}</span></h2><b class=\"size\">{amount} <small>{measure}</small></b></header>\
+         <h2>{name} <span class=\"place\">{place}</span></h2><b class=\"size\">{amount} <small>{measure}{together}</small></b></header>\
          {source}<p>{message}</p><p><b>What to do:</b> {advice}</p>{shown}<p class=\"links\">{links}</p>{details}</article>",
         severity = finding.severity.name(),
         kind = findings::subject(finding),
@@ -47,6 +47,10 @@ fn card(scope: &Scope, finding: &Finding, is_first: bool) -> String {
         place = markup(&title.place),
         amount = finding.amount,
         measure = findings::measure(analysis, finding),
+        together = finding
+            .elsewhere
+            .filter(|others| others.amount.is_some())
+            .map_or(String::new(), |others| format!(" in all {}", others.processes + 1)),
         source = finding
             .site
             .and_then(|site| source(analysis, &analysis.sites[site]))

@@ -22,7 +22,7 @@ pub fn data(scope: &Scope, stacks: &mut Stacks, number: Option<usize>) -> Value 
     let title = view_title(scope.analysis, &Selection::HOLDERS);
     let Some(number) = number else {
         let table = HolderTable::of_job(scope.analysis);
-        let since = "the first snapshot of each process that has one";
+        let since = "the first snapshot of each process";
         return json!({"title": title, "remark": job_remark(scope, &table), "since": since, "rows": rows(table, stacks)});
     };
     let process = &scope.analysis.recording.processes[0];
@@ -104,7 +104,7 @@ fn rows(table: HolderTable, stacks: &mut Stacks) -> Vec<Value> {
     let mut kept: Vec<HolderRow> = Vec::new();
     // For each row of the table, the one that it has become or has joined.
     let mut numbers: Vec<usize> = Vec::new();
-    for row in table.rows {
+    for mut row in table.rows {
         match row.parent.map(|parent| numbers[parent]) {
             Some(parent) if row.bytes <= too_small => {
                 for (name, tally) in &row.contents {
@@ -115,7 +115,8 @@ fn rows(table: HolderTable, stacks: &mut Stacks) -> Vec<Value> {
             }
             parent => {
                 numbers.push(kept.len());
-                kept.push(HolderRow { parent, ..row });
+                row.parent = parent;
+                kept.push(row);
             }
         }
     }
@@ -130,6 +131,7 @@ fn row_data(row: HolderRow, stacks: &mut Stacks) -> Value {
             *sum = sum.saturating_add(size);
         }
     }
+    let change = row.change();
     let contents = row.contents.iter().filter(|(_, tally)| tally.bytes > 0).map(|(name, tally)| {
         json!([stacks.paths.step(Label { role: Role::Allocator, ..Label::marker(name) }), tally.count, tally.bytes])
     });
@@ -139,7 +141,7 @@ fn row_data(row: HolderRow, stacks: &mut Stacks) -> Value {
         "label": stacks.paths.step(row.label),
         "bytes": row.bytes,
         "exclusive": row.exclusive,
-        "change": row.change,
+        "change": change,
         "wasListed": row.was_listed,
         "secondPath": row.second_path.as_deref().map(printable),
         "lines": lines.into_iter().collect::<Vec<_>>(),

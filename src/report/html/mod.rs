@@ -1,6 +1,7 @@
 //! `report.html`: plain markup for each subject, and scripts that draw the rest from packed data.
 
 mod account;
+mod cgroup;
 mod chart;
 mod devices;
 mod evidence;

@@ -101,7 +101,7 @@ impl Subjects {
 fn leads_with_account(analysis: &Analysis) -> bool {
     let is_about_state = |detail: &Detail| {
         matches!(detail, Detail::LargeHolder { .. } | Detail::Retained(_) | Detail::Garbage(_) | Detail::Pool)
-            || matches!(detail, Detail::DeviceOom(_) | Detail::Fragmented { .. })
+            || matches!(detail, Detail::DeviceOom(_) | Detail::Fragmented { .. } | Detail::Cgroup(_))
     };
     !analysis.recording.was_recorded() || analysis.findings.first().is_none_or(|first| is_about_state(&first.detail))
 }

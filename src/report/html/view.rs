@@ -2,7 +2,7 @@
 
 use super::subject::{Scope, Subject};
 use super::table::paragraph;
-use super::{account, devices, findings, job, sections, training};
+use super::{account, cgroup, devices, findings, job, sections, training};
 use crate::analysis::Analysis;
 use crate::report::escape::markup;
 use crate::report::messages::names::memory_name;
@@ -69,7 +69,7 @@ impl View {
             choice,
             command: printable(&identity.map_or(String::new(), |identity| identity.command.join(" "))),
             summary: summary.concat(),
-            account,
+            account: cgroup::render(analysis) + &account,
             steps: late + &sections::render(analysis),
             small_print: markup(&small_print(analysis)),
         }

@@ -1,5 +1,6 @@
 //! `summary.json`. Its keys are a released interface: add, never rename.
 
+mod cgroup;
 mod sections;
 mod training;
 
@@ -42,6 +43,7 @@ pub fn render(analysis: &Analysis, options: &Options) -> String {
         "schema": 1,
         "verdict": verdict(analysis),
         "total": analysis.footprint(),
+        "cgroup": analysis.recording.cgroup().map(|(_, usage)| cgroup::describe(usage)),
         "odd_rank": analysis.odd_rank().map(|odd| json!({"rank": odd.rank, "message": odd_rank(analysis, &odd)})),
         "processes": processes.iter().enumerate().map(|(index, process)| describe(analysis, index, process)).collect::<Value>(),
         "findings": analysis.findings.iter().map(|found| finding(analysis, found)).collect::<Value>(),

@@ -1,7 +1,7 @@
 //! A finding in words.
 
 use super::names::{memory_name, on_device};
-use super::{Wording, gpu, holders, leaks, lines, processes, remedies, retained, sections, tables, training};
+use super::{Wording, cgroup, gpu, holders, leaks, lines, processes, remedies, retained, sections, tables, training};
 use crate::analysis::findings::{Cause, Detail, Finding, FindingKind};
 use crate::analysis::{Analysis, Label};
 use crate::recording::Ending;
@@ -30,6 +30,7 @@ pub fn describe(analysis: &Analysis, finding: &Finding) -> FindingText {
         Detail::Copies => processes::copies(analysis, finding),
         Detail::Mapped { part, regions } => processes::mapped(analysis, finding, *part, regions),
         Detail::Spike(spike) => processes::spike(analysis, finding, spike),
+        Detail::Cgroup(part) => cgroup::describe(analysis, finding, *part),
         Detail::Killed(killed) => processes::killed(analysis, finding, killed),
         Detail::FailedAllocation { at_ms, limit } => processes::failure(analysis, finding, *at_ms, limit.as_ref()),
         Detail::DeviceOom(oom) => gpu::out_of_memory(analysis, finding, oom),
@@ -82,6 +83,9 @@ fn elsewhere(analysis: &Analysis, finding: &Finding) -> String {
 
 /// Such as `growth`, `growth on cuda:0` or `lost reference`.
 pub fn subject(finding: &Finding) -> String {
+    if matches!(finding.detail, Detail::Cgroup(_)) {
+        return "outside the job".into();
+    }
     if matches!(finding.detail, Detail::Leak(_)) && !matches!(finding.cause, Cause::Container | Cause::Unknown) {
         return finding.cause.name().replace('-', " ");
     }
@@ -101,6 +105,8 @@ pub fn title(analysis: &Analysis, finding: &Finding) -> Label {
 pub fn measure(analysis: &Analysis, finding: &Finding) -> &'static str {
     if finding.is_failed_request() || matches!(finding.kind, FindingKind::Reserved | FindingKind::Churn) {
         "requested"
+    } else if matches!(finding.detail, Detail::Cgroup(_)) {
+        "in its cgroup"
     } else if finding.device.is_some() {
         "on the GPU"
     } else if analysis.recording.processes[finding.process].ending == Some(Ending::Dumped) {

@@ -46,7 +46,8 @@ pub fn describe(analysis: &Analysis, finding: &Finding, leak: &Leak) -> Wording 
     };
     let start = finding.rise.as_ref().map_or(String::new(), late_start);
     let slowing = if finding.rise.is_some_and(|rise| rise.is_slowing) { SLOWING_REMARK } else { "" };
-    let message = format!("{} {}{start}{slowing}", figures(analysis, finding, leak), explanation.reason);
+    let guess = if leak.is_line_from_faults { " Page faults suggest that this line makes them." } else { "" };
+    let message = format!("{} {}{guess}{start}{slowing}", figures(analysis, finding, leak), explanation.reason);
     let advice = remedies::for_finding(analysis, finding).map_or(explanation.advice, Into::into);
     let facts = match &finding.holder {
         Some(holder) if holder.origin.is_named() => holders::facts(holder),

@@ -2,6 +2,7 @@
 
 pub mod account;
 pub mod budgets;
+pub mod cgroup;
 pub mod comparison;
 pub mod dismissals;
 pub mod findings;

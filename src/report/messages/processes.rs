@@ -1,7 +1,7 @@
 //! The words for findings about a whole process: copies, mappings, spikes, and running out of memory.
 
 use super::names::{assigned_variable, late_start, period, place, process_name, source, total_name};
-use super::{Wording, holders};
+use super::{Wording, cgroup, holders};
 use crate::analysis::Analysis;
 use crate::analysis::findings::{Certainty, Finding, Killed, Spike};
 use crate::analysis::units::{bytes, time};
@@ -83,6 +83,12 @@ pub fn killed(analysis: &Analysis, finding: &Finding, killed: &Killed) -> Wordin
         Certainty::Likely => "and memattach were most likely killed for memory together",
     };
     let mut message = format!("{name} {fate} at {}, {}.", bytes(killed.limit.bytes as f64), killed.limit.name);
+    if let Some((part, size)) = killed.outside {
+        let outside = cgroup::outside(part, size as f64);
+        let headline = format!("{name} {fate}: its cgroup was filled by {outside}.");
+        return Wording::new(format!("{message} It was filled by {outside}."), cgroup::advice(part))
+            .with_headline(headline);
+    }
     let mut headline = message.clone();
     if let Some(place) = place(analysis, finding) {
         let filling = match killed.filling {

@@ -3,9 +3,9 @@
 use super::screen::{BOLD, FAINT, PLAIN, Screen};
 use crate::analysis::units::bytes;
 use crate::analysis::{part_names, role_names};
-use crate::recording::{Account, HolderId, Part, Process};
+use crate::recording::{Account, CgroupUsage, HolderId, Part, Process};
 use crate::report::messages::account::{heading, remarks};
-use crate::report::messages::tables;
+use crate::report::messages::{cgroup, tables};
 
 const ROWS_SHOWN: usize = 6;
 const TABLES_SHOWN: usize = 2;
@@ -59,6 +59,13 @@ pub fn fully(screen: &mut Screen, process: &Process, account: &Account) {
     if !totals.is_empty() {
         screen.say("Tensors: ", &totals.join("; "), PLAIN);
     }
+}
+
+pub fn of_cgroup(screen: &mut Screen, usage: &CgroupUsage) {
+    let large = usage.parts().into_iter().filter(|(_, size)| *size > usage.total / 100);
+    let words: Vec<_> =
+        large.map(|(part, size)| format!("{} {}", bytes(size as f64), cgroup::part_names(part).1)).collect();
+    screen.say("", &format!("{}: {}. {}", cgroup::heading(usage), words.join("; "), cgroup::working_set(usage)), PLAIN);
 }
 
 pub fn threads(screen: &mut Screen, threads: &[(String, Vec<String>)]) {

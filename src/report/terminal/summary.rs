@@ -11,7 +11,7 @@ use crate::report::messages::names::{process_name, site_name, source, view_title
 use crate::report::messages::overview::{overviews, small_print};
 use crate::report::messages::verdict::verdict;
 use crate::report::messages::warnings::warnings;
-use crate::report::messages::{dismissals, findings, sections, training};
+use crate::report::messages::{cgroup, dismissals, findings, sections, training};
 
 /// So that the summary fits one screen. The page and the JSON have the rest.
 const FINDINGS_SHOWN: usize = 2;
@@ -72,6 +72,9 @@ pub fn render(analysis: &Analysis, options: &Options) -> String {
             );
         }
         page.threads(process);
+    }
+    if let Some(usage) = cgroup::worth_showing(analysis) {
+        account::of_cgroup(&mut page.screen, usage);
     }
     if options.explains {
         page.dismissals();

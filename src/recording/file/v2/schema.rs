@@ -7,8 +7,8 @@ use super::containers::{Buckets, List, Pair, Quadruple, Triple};
 use super::macros::{message, one_of};
 use crate::recording::file::stored::{Load, Store, UnknownValues, Unreadable};
 use crate::recording::{
-    account, blind_spots, device, history, holders, memory_history, model, moments, package, process, provenance,
-    sections, stacks, tables, training, usage, warnings,
+    account, blind_spots, cgroup, device, history, holders, memory_history, model, moments, package, process,
+    provenance, sections, stacks, tables, training, usage, warnings,
 };
 
 one_of!(model::Record {
@@ -46,6 +46,7 @@ one_of!(process::Update {
     22 frame_addresses: List<Pair<u32, u64>> = addresses in FrameAddresses(addresses),
     23 training: List<Training> = training in Training(training),
     24 sections: Sections = sections in Sections(sections),
+    25 cgroup: CgroupUsage = usage in Cgroup(usage),
 });
 
 one_of!(memory_history::Step {
@@ -488,4 +489,19 @@ message!(sections::Section {
 message!(sections::Sections {
     1 (message, repeated) list: Vec<Section>,
     2 (uint64) omitted: u64,
+});
+
+message!(cgroup::CgroupUsage {
+    1 (uint64) time_ms: u64,
+    2 (string) name: String,
+    3 (bool) is_chosen: bool,
+    4 (uint64, optional) limit: Option<u64>,
+    5 (uint64) total: u64,
+    6 (uint64) processes: u64,
+    7 (uint64) shared_memory: u64,
+    8 (uint64) page_cache: u64,
+    9 (uint64) kernel: u64,
+    10 (uint64) inactive_cache: u64,
+    11 (uint64) kernel_cache: u64,
+    12 (message, optional) fullest_tmpfs: Option<Pair<String, u64>>,
 });
