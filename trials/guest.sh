@@ -55,10 +55,10 @@ part_docker() {
     memattach --container absent 2>"$here/unknown.txt"
     docker rm app
     docker run -d --name app "${in_docker[@]}" --entrypoint python3 memattach /job.py leak
-    # Under Yama, or as another user, that needs the capability. The guest has Debian's default, which asks for none.
     record exec docker exec app memattach 1 -d 12 -o /work/exec
     docker restart -t 0 app
-    record debug docker run --rm --pid container:app --cap-add SYS_PTRACE "${in_docker[@]}" memattach 1 -d 12 -o /work/debug
+    record debug docker run --rm --pid container:app --cap-add SYS_PTRACE --network none -v $work:/work \
+        memattach 1 -d 12 -o /work/debug
     docker rm -f app
     for habit in tmpfs cache kernel; do
         id=$(docker run -d --name app "${in_docker[@]}" -v /usr/lib/chromium/chromium:/large:ro job python3 /job.py $habit)

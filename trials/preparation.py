@@ -36,7 +36,9 @@ def fetch_runtimes() -> None:
             shutil.move(folder / "files", RUNTIMES / "debian")
     if not (RUNTIMES / "kubernetes").exists():
         where = ["--root-prefix", str(ROOT / "target/env/conda"), "--prefix", str(RUNTIMES / "kubernetes")]
-        output("micromamba", "create", "-qy", *where, "--override-channels", "-c", "conda-forge", "kubernetes-node=1.34")
+        output(
+            "micromamba", "create", "-qy", *where, "--override-channels", "-c", "conda-forge", "kubernetes-node=1.34"
+        )
 
 
 def files_of_image(programs: dict[str, Path], has_python: bool, *later: Path) -> bytes:

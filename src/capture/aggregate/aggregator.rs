@@ -31,7 +31,7 @@ const ALLOCATOR_OVERHEAD: f64 = 0.5;
 const UNEXPLAINED_STEP: u64 = 64 << 10;
 
 const POLLING_WARNING: &str = "Page faults were found by polling, so the line blamed for them may be a neighbour or a caller \
-    of the true one. `memattach doctor` says how to get exact lines.";
+    of the true one, and its size may be too low. `memattach doctor` says how to get exact lines.";
 
 const STOPPED_WARNING: &str = "The process was stopped for some or all of the recording, as by Ctrl-Z or SIGSTOP, and \
     allocated nothing meanwhile. `kill -CONT PID` or `fg` continues it.";

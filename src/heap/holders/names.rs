@@ -196,7 +196,12 @@ impl<'t, 'g, 'a> Namer<'t, 'g, 'a> {
             Label::Index(index) => Place::step(format!("[{index}]")),
             Label::FlatIndex(index) => Place::step(format!(".flat[{index}]")),
             Label::Key => Place::step(".keys()"),
-            Label::Value => self.keyed(owner, memory.peek(slot - WORD, 0), id),
+            Label::Value => {
+                let key = memory.peek(slot - WORD, 0);
+                let place = self.keyed(owner, key, id);
+                // A key that was freed meanwhile may have made way for a value, which must never be shown.
+                if memory.peek(slot - WORD, 0) == key { place } else { Place::step("[<key>]") }
+            }
             Label::ValueOfSharedKey { keys, index } => self.keyed(owner, Keys::key(memory, layout, keys, index)?, id),
             Label::SetElement => Place::step("{*}"),
             Label::DequeElement => Place::step("[*]"),

@@ -216,7 +216,7 @@ export class Flame {
     clearTimeout(this.#resting);
     const [label, line, { view, inverted }] = [this.#caption(branch), branch.ancestry, this.state];
     const measure = this.data.isOfGpus && view !== "failed" ? "on the GPU" : branch.forest.sums.measure;
-    const [size, blocks] = [`${amount(branch)} ${measure}`, Math.round(branch.blocks)];
+    const [size, blocks] = [`${amount(branch)} ${measure}`.trim(), Math.round(branch.blocks)];
     const unit = view === "holders" && !this.data.isOfGpus ? "object" : "block";
     const pieces = blocks === 1 ? ` in one ${unit}` : blocks ? ` in ${view === "holders" ? "" : "about "}${count(blocks)} ${unit}s` : "";
     const facts = `${pieces}, ${share(branch.bytes / Math.max(line[0].bytes, 1))} of everything`;

@@ -48,7 +48,7 @@ function ofHolders(data, state) {
     const rest = [...own, ...holder.children].reduce((left, { bytes }) => left - bytes, holder.bytes);
     return rest > 0 ? [...own, { path, bytes: rest, blocks: 0 }] : own;
   });
-  return exact(state, data.holders.title, "resident", rows);
+  return exact(state, data.holders.title, "", rows);
 }
 
 /** @type {(data: Data, state: State) => Forest} */

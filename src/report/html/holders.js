@@ -111,7 +111,7 @@ export class Holders {
       const most = unfolded.get(id) ?? FIRST_SHOWN;
       const ranked = holders.toSorted((a, b) => (b[this.#order] ?? 0) - (a[this.#order] ?? 0));
       /** @type {(holder: Holder, rank: number) => boolean} */
-      const isShown = (holder, rank) => rank < most || toMarked.has(holder);
+      const isShown = (holder, rank) => rank < most || ranked.length === most + 1 || toMarked.has(holder);
       const rest = ranked.filter((holder, rank) => !isShown(holder, rank));
       const rows = ranked.filter(isShown).flatMap((holder) => branch(holder, depth));
       if (rest.length === 0) return rows;

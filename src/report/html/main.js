@@ -49,7 +49,7 @@ function showChoices(controls, data, state) {
     const needsStacks = !["holders", "failed"].includes(control.value);
     control.disabled = { measure: isFixed, split: !isOfStacks, view: needsStacks && !data.hasStacks }[control.name] ?? false;
   }
-  byId("measures").hidden = data.isOfGpus;
+  byId("measures").hidden = data.isOfGpus || !data.hasStacks;
   byId("view-failed").hidden = !data.failed;
   byId("split-process").hidden = data.process !== null;
   byId("split-module").hidden = data.noLayer === null;

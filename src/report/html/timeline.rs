@@ -33,7 +33,7 @@ pub fn data(scope: &Scope, stacks: &Stacks, number: Option<usize>) -> Value {
     let column = |field: fn(&Level) -> u64| levels.iter().map(field).collect::<Value>();
     json!({
         "total": match scope.subject {
-            Subject::Job => "Memory of the job, with shared pages counted once. It is read too seldom to show a short spike",
+            Subject::Job => "Memory of the job, with shared pages once and without short spikes",
             Subject::Process(_) => "Memory of the process (RSS)",
             Subject::Gpu(..) => "Allocated on the GPU",
         },

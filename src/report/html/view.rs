@@ -4,6 +4,7 @@ use super::subject::{Scope, Subject};
 use super::table::paragraph;
 use super::{account, cgroup, devices, findings, job, sections, training};
 use crate::analysis::Analysis;
+use crate::recording::Ending;
 use crate::report::escape::markup;
 use crate::report::messages::names::memory_name;
 use crate::report::messages::overview::{job_overview, overview, remarks, small_print};
@@ -47,6 +48,7 @@ impl View {
         let is_training_first = analysis.leading_training().is_some();
         let training = training::render(analysis, is_training_first);
         let (early, late) = if is_training_first { (training, String::new()) } else { (String::new(), training) };
+        let has_rss = scope.subject.device().is_none() && processes.iter().any(|it| it.ending != Some(Ending::Dumped));
         let summary = [
             format!(
                 "<h1 class=\"{}\">{}</h1>",
@@ -54,7 +56,7 @@ impl View {
                 markup(&verdict(analysis))
             ),
             lines.iter().map(|line| paragraph("overview", line)).collect(),
-            if scope.subject.device().is_none() { paragraph("help", RSS_HELP) } else { String::new() },
+            if has_rss { paragraph("help", RSS_HELP) } else { String::new() },
             warnings(analysis).iter().map(|warning| paragraph("warning", warning)).collect(),
             early,
             findings::render(scope),
