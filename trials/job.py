@@ -4,37 +4,38 @@ import os
 import socket
 import sys
 import time
+from typing import Any
 
 MIB = 1 << 20
-kept = []
+kept: list[Any] = []
 
 
-def leak(most=140):
+def leak(most: int = 140) -> None:
     while len(kept) < most:
         kept.append(b"x" * MIB)  # leaks
         time.sleep(0.1)
     open("/work/grown", "w").close()
 
 
-def exhaust():
+def exhaust() -> None:
     leak(1000)
 
 
-def tmpfs():
+def tmpfs() -> None:
     with open("/dev/shm/spool", "wb") as file:
         for _ in range(170):
             file.write(b"x" * MIB)
     open("/work/grown", "w").close()
 
 
-def cache():
+def cache() -> None:
     with open("/large", "rb") as file:
         for _ in range(170):
             file.read(MIB)
     open("/work/grown", "w").close()
 
 
-def kernel():
+def kernel() -> None:
     """What nobody reads from a socket waits in the kernel's own memory."""
     for _ in range(1000):
         kept.append(socket.socketpair())

@@ -42,7 +42,7 @@ def fetch_runtimes() -> None:
 
 
 def files_of_image(programs: dict[str, Path], has_python: bool, *later: Path) -> bytes:
-    """A tar file of these programs, each under its name in the image, with their libraries and those of `later` ones."""
+    """A tar file of these programs by their names in the image, with their libraries and those of `later` ones."""
     files = dict(programs)
     for program in [*programs.values(), *later]:
         needed = subprocess.run(["ldd", program], capture_output=True, text=True).stdout
