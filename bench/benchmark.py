@@ -9,6 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import listening
 import looks
 import overhead
 import package
@@ -90,7 +91,7 @@ def needle(options: argparse.Namespace, scratch: Path) -> None:
 
 def main() -> None:
     own = {"main-job": main_job, "accuracy": accuracy, "needle": needle}
-    parts = {**overhead.PARTS, **own, **looks.PARTS, **scaling.PARTS, **package.PARTS}
+    parts = {**overhead.PARTS, **own, **looks.PARTS, **scaling.PARTS, **package.PARTS, **listening.PARTS}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=list(parts), default=list(parts))
     parser.add_argument("--workloads", nargs="+", choices=overhead.NAMES, default=overhead.NAMES)
@@ -101,6 +102,7 @@ def main() -> None:
     parser.add_argument("--durations", nargs="+", type=int, default=[60], help="of the main job, in seconds")
     parser.add_argument("--runs", type=int, default=20, help="of each accuracy case")
     parser.add_argument("--churn", nargs="+", type=int, default=[100, 400], help="beside the needle, in MiB a second")
+    parser.add_argument("--listening-seconds", type=int, default=600, help="of scrapes and slow connections")
     options = parser.parse_args()
     print(describe_machine(), end="\n\n")
     with tempfile.TemporaryDirectory() as scratch:

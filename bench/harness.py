@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import select
 import signal
 import socket
@@ -20,6 +21,8 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 MEMATTACH = Path(os.environ.get("MEMATTACH", ROOT / "target/release/memattach"))
 WORKLOADS = ROOT / "fixtures/workloads"
+# No figure may depend on a server elsewhere.
+os.environ.pop("DEBUGINFOD_URLS", None)
 
 
 class Program:
@@ -141,6 +144,8 @@ class Capture:
     folder: Path
     process: subprocess.Popen[str]
     seconds_to_recording: float
+    port: int
+    """0 without `--listen`."""
 
     def summary(self) -> Any:
         return json.loads((self.folder / "summary.json").read_text())
@@ -154,9 +159,12 @@ def memattach(pid: str, folder: Path, *options: str, watches: bool = False) -> I
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
     assert process.stderr
     line = process.stderr.readline()
+    serving = re.match(r"Serving http://[\d.]+:(\d+)", line)
+    if serving:
+        line = process.stderr.readline()
     assert line.startswith(("Recording", "Watching")), line
     try:
-        yield Capture(folder, process, time.perf_counter() - began)
+        yield Capture(folder, process, time.perf_counter() - began, int(serving[1]) if serving else 0)
     finally:
         if "--duration" not in options:
             process.send_signal(signal.SIGINT)

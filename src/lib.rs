@@ -21,6 +21,7 @@ mod pyframes;
 mod recording;
 mod remote;
 mod report;
+mod serve;
 mod sys;
 #[cfg(test)]
 mod testing;

@@ -143,6 +143,8 @@ pub struct Finding {
     pub function: Option<String>,
     /// The other processes in which the same was found.
     pub elsewhere: Option<Elsewhere>,
+    /// Those of them in which it is rising, each with its rise.
+    pub rises_elsewhere: Vec<(usize, Rise)>,
     pub detail: Detail,
 }
 
@@ -384,6 +386,7 @@ impl Finding {
             package: None,
             function: None,
             elsewhere: None,
+            rises_elsewhere: Vec::new(),
             detail,
         }
     }

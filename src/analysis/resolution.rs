@@ -179,6 +179,7 @@ fn absorb(first: &mut Finding, other: &Finding) {
     if adds_up {
         *elsewhere.amount.get_or_insert_default() += other.amount;
         first.amount += other.amount;
+        first.rises_elsewhere.extend(other.rise.map(|rise| (other.process, rise)));
     }
 }
 

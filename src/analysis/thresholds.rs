@@ -176,6 +176,9 @@ pub const ODD_RANK_SHARE: f64 = 0.2;
 pub const SMALLEST_RANK_EXCESS: f64 = 16.0 * MIB;
 pub const CLEAR_RANK_EXCESS: f64 = 128.0 * MIB;
 
+/// The time to a limit is given only if it is at most so many times as long as the leak was seen.
+pub const LONGEST_FORECAST_FACTOR: f64 = 1000.0;
+
 /// A training step leads the report if its tensors are this share of the job's peak.
 pub const LEADING_STEP_SHARE: f64 = 0.05;
 /// A remedy is offered if it takes this share off a training step's peak.

@@ -31,6 +31,17 @@ pub fn time(milliseconds: u64) -> String {
     }
 }
 
+/// In one unit, for a forecast.
+pub fn rough_time(seconds: u64) -> String {
+    let (unit, name) = match seconds {
+        0..120 => (1, "s"),
+        120..7200 => (60, "min"),
+        7200..172_800 => (3600, "h"),
+        _ => (86_400, "days"),
+    };
+    format!("{} {name}", seconds.saturating_add(unit / 2) / unit)
+}
+
 pub fn count(number: u64) -> String {
     let digits = number.to_string();
     let groups: Vec<_> = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect();
@@ -48,6 +59,7 @@ mod tests {
             ["0 B", "999 B", "1.00 KiB", "10.0 KiB", "200 MiB"]
         );
         assert_eq!([1540, 60_020, 3_700_000].map(time), ["1.5 s", "60 s", "1 h 1 min"]);
+        assert_eq!([119, 170, 9000, 200_000].map(rough_time), ["119 s", "3 min", "3 h", "2 days"]);
         assert_eq!(count(1_234_567), "1,234,567");
     }
 }

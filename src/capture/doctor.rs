@@ -152,7 +152,8 @@ fn symbols(modules: &Modules) -> Check {
     }
     let text = format!(
         "{} of {} loaded files are stripped, such as {}. Their internal functions show as offsets; Python lines are not affected. \
-         To name them, install their debug packages (Debian: NAME-dbgsym; Fedora: `dnf debuginfo-install NAME`).",
+         To name them, install their debug packages (Debian: NAME-dbgsym; Fedora: `dnf debuginfo-install NAME`), \
+         or set DEBUGINFOD_URLS.",
         stripped.len(),
         modules.iter().count(),
         largest.join(", ")

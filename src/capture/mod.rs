@@ -25,6 +25,7 @@ mod watch;
 mod write;
 
 pub use aggregate::{Block, HeapTracker};
+pub use allowance::Allowance;
 pub use doctor::{Check, Health, check_machine, check_process};
 pub use identity::{host_name, rank};
 pub use options::{Options, Probing, Triggers};
@@ -34,3 +35,4 @@ pub use snapshot::core_inspection::CoreInspection;
 pub use snapshot::inspection::Inspection;
 pub use tree::{Observer, Start, record};
 pub use watch::late_attach::await_trigger;
+pub use write::fetched_names::fetch_names;

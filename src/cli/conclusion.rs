@@ -9,8 +9,29 @@ use crate::write_errors;
 use anyhow::{Result, anyhow};
 use std::io;
 
-pub fn conclude(folder: &CaptureFolder, writer: Writer, stream: Stream) -> Result<Recording> {
+/// The target must be waiting for nothing by now.
+pub fn conclude(folder: &CaptureFolder, mut writer: Writer, stream: Stream) -> Result<Recording> {
+    fetch_names(writer.recording_mut());
     save(folder, writer, stream).announce(folder)
+}
+
+/// It may wait for the network, so it is no part of `save`, for which a program that records itself waits.
+fn fetch_names(recording: &mut Recording) {
+    crate::capture::fetch_names(recording, |count| {
+        let files = if count == 1 { "file" } else { "files" };
+        terminal::tell(&format!("Asking debuginfod for the symbols of {count} {files}, since DEBUGINFOD_URLS is set."));
+    });
+}
+
+/// The same for a capture that has no file yet.
+pub fn with_fetched_names(records: Vec<Record>) -> Vec<Record> {
+    let mut recording = Recording::default();
+    // The writer reports a record that does not fit.
+    if records.iter().any(|record| recording.apply(record.clone()).is_err()) {
+        return records;
+    }
+    fetch_names(&mut recording);
+    recording.to_records()
 }
 
 /// A capture whose files are written, as far as they could be.

@@ -72,6 +72,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let inspection = CoreInspection::new(core, written);
     let (identity, has_python) = (inspection.identity(), inspection.has_python());
     let (records, graph) = inspection.take(!arguments.no_objects, arguments.heap.is_wanted())?;
+    let records = conclusion::with_fetched_names(records);
 
     let claim = |wanted| CaptureFolder::claim(wanted, &identity.title(), identity.pid);
     let in_new_folder = arguments.folder.in_new_folder();

@@ -14,6 +14,7 @@ mod driven;
 mod heap_file;
 mod help;
 mod inspect;
+mod listen;
 mod lives;
 mod logging;
 mod progress;

@@ -5,7 +5,7 @@ use super::check::Budgets;
 use super::supervisor::{self, Job};
 use super::terminal::{Stream, tell};
 use super::watch::{Threshold, WATCHING, Watcher};
-use super::{attach, conclusion};
+use super::{attach, conclusion, listen};
 use crate::capture::{self, Start};
 use crate::common::cause;
 use crate::recording::{Identity, Recording};
@@ -33,6 +33,8 @@ pub struct Arguments {
     #[command(flatten)]
     threshold: Threshold,
     #[command(flatten)]
+    listen: listen::Arguments,
+    #[command(flatten)]
     budgets: Budgets,
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD", help_heading = None)]
@@ -57,6 +59,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let mut command = Command::new(program.as_deref().unwrap_or(Path::new(name)));
     command.arg0(name).args(&arguments.command[1..]);
     let Some(program) = program else { supervisor::become_command(command) };
+    arguments.listen.check()?;
     let job = supervisor::split(command, arguments.watches())?;
     match (record(&arguments, job, &program), arguments.budgets.are_given()) {
         (recording, true) => arguments.budgets.judge(&recording?, Default::default(), Stream::Errors),
@@ -71,7 +74,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
 
 impl Arguments {
     fn watches(&self) -> bool {
-        self.watch || self.threshold.rss.is_some()
+        self.watch || self.threshold.rss.is_some() || self.listen.is_given()
     }
 }
 
@@ -86,6 +89,10 @@ fn record(arguments: &Arguments, Job { pid, gate }: Job, program: &Path) -> Resu
             .map_err(|error| attach::with_state(error, "The job runs unrecorded."))
     })?;
     signal_hook::flag::register(libc::SIGXFSZ, Default::default())?;
+    match arguments.listen.bind() {
+        Ok(listening) => listening.follow(&writer, &folder),
+        Err(error) => tell(&format!("memattach: {}. The job is recorded all the same.", cause(&error))),
+    }
     let mut options = arguments.method.options(None);
     options.triggers = arguments.watches().then(|| arguments.threshold.triggers());
     let start = Start::Launch { pid, gate: Some(gate).filter(|_| !launch::grants_privileges(program)) };

@@ -4,7 +4,7 @@ use super::attach::Plan;
 use super::capture_folder::{CaptureFolder, PAGE};
 use super::lives::Lives;
 use super::terminal::tell;
-use super::{attach, values};
+use super::{attach, listen, values};
 use crate::capture::{self, Observer, Triggers};
 use crate::recording::Identity;
 use anyhow::Result;
@@ -32,6 +32,8 @@ pub struct Arguments {
     /// Wait for the job to start, and go on after each restart, for as long as that takes
     #[arg(long, conflicts_with = "pid")]
     follow: bool,
+    #[command(flatten)]
+    listen: listen::Arguments,
 }
 
 #[derive(clap::Args)]
@@ -83,6 +85,7 @@ fn announce(verb: &str, identity: &Identity) {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
+    let listening = arguments.listen.bind().map_err(attach::untouched)?;
     let process = &arguments.attach.process;
     let follows = (arguments.follow || process.names_a_group()) && !arguments.once;
     let first = if arguments.follow { None } else { Some(arguments.attach.prepare()?) };
@@ -92,6 +95,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let mut lives = Lives::new(&arguments.attach, &interrupted, arguments.follow);
     let mut next = first.map_or_else(|| lives.await_first(), |plan| Ok(Some(plan)))?;
     while let Some(plan) = next {
+        listening.follow(&plan.writer, &plan.folder);
         watch_one_life(plan, triggers.clone(), arguments.attach_late, &interrupted)?;
         next = if follows { lives.await_restart()? } else { None };
     }

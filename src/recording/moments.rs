@@ -12,6 +12,13 @@ pub struct Limit {
 }
 
 impl Limit {
+    /// The name of the only limit that each process has to itself. Recordings hold it, so it stays.
+    pub const ADDRESS_SPACE: &str = "its limit on address space (ulimit -v)";
+
+    pub fn is_of_address_space(&self) -> bool {
+        self.name == Self::ADDRESS_SPACE
+    }
+
     pub fn headroom(&self) -> u64 {
         self.bytes.saturating_sub(self.used)
     }

@@ -39,6 +39,10 @@ impl Written {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    pub fn size(&self) -> u64 {
+        self.file_and_size().1
+    }
+
     pub fn bytes(&self) -> io::Result<Vec<u8>> {
         let (file, size) = self.file_and_size().clone();
         let mut bytes = vec![0; size as usize];
@@ -133,6 +137,11 @@ impl Writer {
 
     pub fn recording(&self) -> &Recording {
         &self.recording
+    }
+
+    /// A change reaches the file only with the next `compact`, and no follower.
+    pub fn recording_mut(&mut self) -> &mut Recording {
+        &mut self.recording
     }
 
     pub fn into_recording(self) -> Recording {

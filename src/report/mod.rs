@@ -12,6 +12,7 @@ pub mod outcomes;
 mod terminal;
 
 pub use escape::printable;
+pub use export::{metrics, pprof};
 pub use terminal::dashboard;
 
 use crate::analysis::{Analysis, Memory, Selection};
@@ -97,7 +98,7 @@ pub fn render(analysis: &Analysis, format: Format, options: &Options) -> Vec<u8>
         Format::Training => terminal::training::render(analysis, options).into(),
         Format::Folded => export::folded::render(analysis, selection).into(),
         Format::Markdown => markdown::render(analysis, options).into(),
-        Format::Pprof => export::pprof::render(analysis, selection),
+        Format::Pprof => pprof::render(analysis, selection),
         Format::Speedscope => export::speedscope::render(analysis, selection).into(),
         Format::Inferno => export::folded::through_inferno(analysis, selection).into(),
         Format::Trace => export::trace::text(analysis).into(),

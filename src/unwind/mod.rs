@@ -1,6 +1,7 @@
 //! Native stacks: from registers and stack bytes to addresses, and from addresses to names and lines.
 
 mod debug_files;
+pub mod debuginfod;
 mod demangle;
 mod stable_bytes;
 mod symbols;
@@ -8,6 +9,6 @@ mod tables;
 mod walk;
 
 pub use debug_files::has_debug_file;
-pub use symbols::{SourceLocation, Symbolizer};
+pub use symbols::{FunctionNames, SourceLocation, Symbolizer, nameless_address};
 pub use tables::Tables;
 pub use walk::{End, NativeFrame, Unwinder};

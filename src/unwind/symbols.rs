@@ -90,6 +90,26 @@ impl Symbolizer {
     }
 }
 
+/// The linked address in a name that `places` has made up for a function of the module at this path.
+pub fn nameless_address(name: &str, module: &str) -> Option<u64> {
+    let address = name.strip_prefix(module.rsplit('/').next()?)?.strip_prefix("+0x")?;
+    u64::from_str_radix(address, 16).ok()
+}
+
+/// The symbols of a debug file that has come without its module.
+pub struct FunctionNames(Elf, Functions);
+
+impl FunctionNames {
+    pub fn of(elf: Elf) -> Self {
+        let functions = Functions::of(elf.symbol_table());
+        Self(elf, functions)
+    }
+
+    pub fn at(&self, address: u64) -> Option<String> {
+        self.1.name(self.0.symbol_table(), address).map(demangle)
+    }
+}
+
 impl Names {
     fn load(files: &Files, module: &Module, room: u64) -> Option<Self> {
         let own = module.image()?.elf.clone();

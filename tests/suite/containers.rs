@@ -1,5 +1,6 @@
 //! Choosing a container, with a script in the runtime's place. `scripts/container-trials` uses the real ones.
 
+use crate::listening::Address;
 use crate::support::*;
 use nix::sys::signal::{SIGINT, kill};
 use nix::unistd::Pid;
@@ -58,17 +59,20 @@ fn a_job_that_is_chosen_by_name_is_awaited_and_followed_through_a_restart() {
     let start = || Program::start(Command::new(python3()).arg(fixture("orders.py")).arg(&name));
     let mut command = memattach();
     command
-        .args(["watch", "--follow", "--name", &name, "--duration", "5m", "-o"])
+        .args(["watch", "--follow", "--name", &name, "--duration", "5m", "--listen", "0", "-o"])
         .arg(folder.path())
         .stdout(Stdio::null());
     let mut watcher = command.stderr(Stdio::piped()).spawn().unwrap();
     let mut said = BufReader::new(watcher.stderr.take().unwrap()).lines().map(Result::unwrap);
-    let mut await_said = |start: &str| assert!(said.any(|line| line.starts_with(start)), "it never said {start}");
+    let mut await_said = |start: &str| said.find(|line| line.starts_with(start)).expect(start);
+    let mut address = None;
     await_said("Waiting, because no process matches");
     let pids = ["", "restart-1"].map(|life| {
         let program = start();
+        let address = address.get_or_insert_with(|| Address::announced_in(&await_said("Serving")));
         await_said("Watching");
         let pid = program.pid;
+        address.await_series("memattach_rss_bytes", &format!("pid=\"{pid}\""));
         drop(program);
         await_said("The job has ended");
         (life, pid)

@@ -222,3 +222,14 @@ pub fn largest_variables(account: &Account) -> Vec<HolderEvidence> {
     ids.sort_by_key(|&id| Reverse(account.holders[id as usize].bytes));
     ids.into_iter().take(3).map(|id| HolderEvidence::new(account, id)).collect()
 }
+
+/// The paths and bytes of the largest variables, and of what has none. They are not narrowed down, so that each keeps
+/// its name from one account to the next, and none lies inside another.
+pub fn largest_holders(account: &Account, count: usize) -> Vec<(String, u64)> {
+    let is_module = |holder: &Holder| holder.parent.is_none() && holder.origin.is_named();
+    let is_listed =
+        |holder: &Holder| holder.parent.map_or(!is_module(holder), |id| is_module(&account.holders[id as usize]));
+    let mut listed: Vec<_> = (0..).zip(&account.holders).filter(|(_, it)| it.bytes > 0 && is_listed(it)).collect();
+    listed.sort_by_key(|(_, holder)| Reverse(holder.bytes));
+    listed.into_iter().take(count).map(|(id, holder)| (account.path(id), holder.bytes)).collect()
+}

@@ -235,7 +235,7 @@ impl<'scope, 'env> MemoryMonitor<'scope, 'env> {
         let is_news = self.noted_limit.as_ref().is_none_or(|(key, noted)| {
             *key != followed.sender.key
                 || noted.name != limit.name
-                || noted.used.abs_diff(limit.used) > limit.bytes / 50
+                || noted.used.abs_diff(limit.used) > (limit.bytes / 50).min(limit.headroom() / 20).max(1 << 20)
         });
         if is_news {
             followed.sender.update([Update::Limit(limit.clone())]);

@@ -143,7 +143,7 @@ impl Limits {
         let limits = procfs_core::process::Limits::from_file(format!("/proc/{}/limits", self.pid)).ok()?;
         let LimitValue::Value(bytes) = limits.max_address_space.soft_limit else { return None };
         let used = Status::read(live_folder(self.pid as i32)?).ok()?.bytes("VmSize");
-        Some(Limit { name: "its limit on address space (ulimit -v)".into(), bytes, used })
+        Some(Limit { name: Limit::ADDRESS_SPACE.into(), bytes, used })
     }
 
     pub fn nearest(&self) -> Nearest {

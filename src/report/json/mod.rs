@@ -328,6 +328,7 @@ fn finding(analysis: &Analysis, finding: &Finding) -> Value {
         "certainty": finding.certainty.name(),
         "bytes_per_second": finding.rise.map(|rise| rise.per_second.bytes as u64),
         "since_seconds": finding.rise.map(|rise| rise.since_ms as f64 / 1000.0),
+        "seconds_to_limit": analysis.deadline(finding).map(|deadline| deadline.seconds),
         "pid": known_pid(&analysis.recording.processes[finding.process]),
         "bytes": finding.amount.bytes as u64,
         "error": finding.amount.error() as u64,

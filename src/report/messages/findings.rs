@@ -3,7 +3,7 @@
 use super::names::{memory_name, on_device};
 use super::{Wording, cgroup, gpu, holders, leaks, lines, processes, remedies, retained, sections, tables, training};
 use crate::analysis::findings::{Cause, Detail, Finding, FindingKind};
-use crate::analysis::{Analysis, Label};
+use crate::analysis::{Analysis, Label, units};
 use crate::recording::Ending;
 
 pub struct FindingText {
@@ -48,8 +48,10 @@ pub fn describe(analysis: &Analysis, finding: &Finding) -> FindingText {
     if let Some(advice) = finding.holder.as_ref().and_then(|holder| remedies::for_notebook(&holder.path)) {
         wording.advice = advice;
     }
-    let message =
-        wording.message + &sections::place(sections::of_finding(analysis, finding)) + &elsewhere(analysis, finding);
+    let message = wording.message
+        + &sections::place(sections::of_finding(analysis, finding))
+        + &elsewhere(analysis, finding)
+        + &deadline(analysis, finding);
     FindingText { headline: wording.headline, message, advice: wording.advice, facts: wording.facts }
 }
 
@@ -79,6 +81,13 @@ fn elsewhere(analysis: &Analysis, finding: &Finding) -> String {
     };
     let more = elsewhere.amount.map_or(String::new(), |amount| format!(", with {amount} more"));
     format!(" That is in {name}; the same goes for {others}{more}.")
+}
+
+fn deadline(analysis: &Analysis, finding: &Finding) -> String {
+    let Some(deadline) = analysis.deadline(finding) else { return String::new() };
+    let rate = if deadline.counts_others { "their joint rate" } else { "this rate" };
+    let (size, time) = (units::bytes(deadline.limit.bytes as f64), units::rough_time(deadline.seconds));
+    format!(" At {rate}, {}, {size}, is reached in about {time}.", deadline.limit.name)
 }
 
 /// Such as `growth`, `growth on cuda:0` or `lost reference`.

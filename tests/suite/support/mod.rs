@@ -19,6 +19,19 @@ use tempfile::TempDir;
 
 pub const MIB: f64 = 1048576.0;
 
+/// Some distributions name their debuginfod in every shell, and no test may ask it, through memattach or through gdb.
+/// The loader calls this, since the test runner has no hook that comes before its threads.
+#[allow(unsafe_code)]
+#[used]
+#[unsafe(link_section = ".init_array")]
+static FORGET_SYMBOL_SERVERS: extern "C" fn() = {
+    extern "C" fn forget() {
+        // SAFETY: there is only one thread before `main`.
+        unsafe { std::env::remove_var("DEBUGINFOD_URLS") }
+    }
+    forget
+};
+
 pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR"))
 }
