@@ -80,7 +80,7 @@ def cores(_: Namespace, scratch: Path) -> None:
 def reports(_: Namespace, scratch: Path) -> None:
     folder = scratch / "one"
     with Program(workload_command("training", scratch)) as program:
-        with memattach(program.pid, folder, "--duration", "20") as capture:
+        with memattach(program.pid, folder, "--duration", "60") as capture:
             while capture.process.poll() is None:
                 program.ask()
     for rank in range(256):
@@ -89,7 +89,7 @@ def reports(_: Namespace, scratch: Path) -> None:
     print("| Merging 256 recordings of `training` | Time | Memory |\n|---|---|---|")
     for kind in ("text", "html"):
         print(f"| `--format {kind}` | {measure([MEMATTACH, 'report', scratch / 'job', '-f', kind], 1)} |", flush=True)
-    print("\nThe page of one, in seconds:", flush=True)
+    print(f"\nThe page of one has {(folder / 'report.html').stat().st_size / 1e6:.2f} MB. In seconds:", flush=True)
     subprocess.run([sys.executable, ROOT / "tests/browser/page.py", "speed", folder / "report.html"], check=True)
 
 
