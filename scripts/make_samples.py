@@ -195,6 +195,17 @@ def oom_kill() -> None:
     run(str(ROOT / "scripts/vm-run"), "bash", "-c", script)
 
 
+def polling() -> None:
+    run("cc", "-O2", "sandbox.c", "-o", "sandbox", "-lseccomp")
+    Path("filler.py").write_text("for _ in range(60):\n    kept.append(b'x' * (4 << 20))\n    time.sleep(0.05)\n")
+    program = Program(PYTHON, "orders.py")
+    program.order("import time")
+    recorder = Recorder(program.pid, "--no-probes", through=("./sandbox", "refuse", "perf_event_open"))
+    time.sleep(1)
+    program.order("exec(compile(open('filler.py').read(), os.path.abspath('filler.py'), 'exec'))")
+    recorder.interrupt()
+
+
 def cgroup() -> None:
     run(str(ROOT / "scripts/vm-run"), "bash", "guest_cgroup.sh")
     shutil.rmtree("look")
@@ -304,7 +315,7 @@ def sections() -> None:
 SCENARIOS: list[Callable[[], None]] = [
     *(gap, killed_recorder, takeover, seccomp, page_faults, processes, signalled, watch, inspection, core),
     *(gpu_leak, gpu_killed_recorder, gpu_streams, gpu_driver, gpu_refusal, cuda_oom, oom_kill, long, crowd, training),
-    *(sections, two_gpus, forks, cgroup),
+    *(sections, two_gpus, forks, cgroup, polling),
 ]
 
 

@@ -42,21 +42,18 @@ fn first_touch_and_raw_mappings_are_charged_beside_a_leak() {
     assert_eq!(capture.findings("first-touch")[0]["from_page_faults"], true);
 }
 
+/// How often polling catches a thread is up to the machine's load, so this takes a stored recording.
 #[test]
-#[ignore = "needs scripts/test"]
 fn without_probes_one_finding_has_the_holder_and_its_likely_line() {
-    let sandbox = compile("sandbox.c", &["-lseccomp"]);
-    let mut program = Program::python(python("3.12"), "shop.py");
-    let mut recorder = Recorder::start(without_perf(&sandbox).args(["-v", "--no-probes", &program.pid.to_string()]));
-    recorder.await_log("a snapshot took");
-    for _ in 0..2 {
-        program.order("sell");
-    }
-    let capture = recorder.interrupt();
-    let finding = problem(&capture);
-    assert!(finding["holder"] == "__main__.shop.orders" && finding["certainty"] == "likely", "{}", capture.text);
-    assert!(finding["site"]["file"].as_str().unwrap().ends_with("shop.py"), "{}", capture.text);
-    assert_eq!(capture.findings("growth").len(), 1, "{}", capture.text);
+    let sample = root().join("fixtures/recordings/format-2/polling.memattach");
+    let summary: Value =
+        serde_json::from_str(&run(memattach().arg("report").arg(sample).args(["-f", "json"]))).unwrap();
+    let problems: Vec<_> =
+        summary["findings"].as_array().unwrap().iter().filter(|it| it["severity"] == "problem").collect();
+    let [finding] = problems[..] else { panic!("{problems:#?}") };
+    assert!(finding["holder"] == "__main__.kept" && finding["certainty"] == "likely", "{finding:#}");
+    assert!(finding["site"]["source"].as_str().unwrap().starts_with("kept.append("), "{finding:#}");
+    assert_within(0.01, finding["bytes"].as_f64().unwrap(), 240.0 * MIB, "the holder's gain");
 }
 
 fn check_filled_reservation(python: &Path) {
