@@ -2,8 +2,8 @@
 //!
 //! The supported interface is the `memattach` command and the files that it writes.
 
-#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
-compile_error!("memattach runs on x86-64 Linux only");
+#[cfg(not(all(target_os = "linux", target_endian = "little", any(target_arch = "x86_64", target_arch = "aarch64"))))]
+compile_error!("memattach runs only on Linux, on x86-64 and 64-bit Arm");
 
 mod analysis;
 mod arch;

@@ -10,6 +10,12 @@
 #include <sys/ptrace.h>
 #include <unistd.h>
 
+#ifdef __x86_64__
+#define READ_REGISTERS PTRACE_GETREGS
+#else
+#define READ_REGISTERS PTRACE_GETREGSET
+#endif
+
 static void step(void) {
     static atomic_int steps;
     if (++steps == atoi(getenv("DIE_AT_STEP"))) kill(getpid(), SIGKILL);
@@ -22,8 +28,8 @@ long ptrace(enum __ptrace_request request, ...) {
     void *address = va_arg(arguments, void *), *data = va_arg(arguments, void *);
     va_end(arguments);
     static atomic_int repeats;
-    int is_per_thread = request == PTRACE_SEIZE || request == PTRACE_INTERRUPT || request == PTRACE_GETREGS ||
-                        request == PTRACE_DETACH;
+    int is_per_thread = request == PTRACE_SEIZE || request == PTRACE_INTERRUPT || request == PTRACE_DETACH ||
+                        request == PTRACE_PEEKDATA || request == READ_REGISTERS;
     if (!is_per_thread || repeats++ % 5 == 0) step();
     return ((long (*)(int, pid_t, void *, void *))dlsym(RTLD_NEXT, "ptrace"))(request, pid, address, data);
 }

@@ -25,10 +25,9 @@ TRANSFERS = ["write", "writev", "terminal", "send", "sendmsg", "sendfile", "recv
 BLOCKED_TRANSFERS = list(itertools.product(TRANSFERS, ["slow", "bursts"]))
 RUNNING_TRANSFERS = list(itertools.product([*TRANSFERS, "zero", "getrandom"], ["fast"]))
 SIGNAL_STATE = ("SigIgn", "SigCgt", "TracerPid")
-# From src/probe/layout.rs: the queue's words in the channel's header, its part at the end, and that without the slots.
+# From src/probe/layout.rs: the queue's words in the channel's header, and its tables.
 SETTINGS_OFFSET, SETTINGS_SIZE = 1064, 56
-QUEUE_TABLES = 148 << 10
-QUEUE_SIZE = QUEUE_TABLES + (2 << 20)
+TABLES_OFFSET, TABLES_SIZE = 2228 << 10, 148 << 10
 
 
 class Victim:
@@ -281,13 +280,13 @@ class Torture:
     def scribble_on_queue(self, victim: Victim) -> int:
         """Changes words that the probes take for addresses, lengths and offsets. Returns how many."""
         channels = [line for line in victim.maps() if " rw-s " in line and "memfd:memattach" in line]
-        start, end = (int(address, 16) for address in channels[0].split()[0].split("-"))
+        start = int(channels[0].split("-")[0], 16)
         with open(victim.folder / "mem", "r+b", buffering=0) as memory:
             places = []
-            for first, length in [(start + SETTINGS_OFFSET, SETTINGS_SIZE), (end - QUEUE_SIZE, QUEUE_TABLES)]:
+            for first, length in [(start + SETTINGS_OFFSET, SETTINGS_SIZE), (start + TABLES_OFFSET, TABLES_SIZE)]:
                 words = memoryview(os.pread(memory.fileno(), length, first)).cast("Q")
                 used = [(first + 8 * index, word) for index, word in enumerate(words) if word]
-                addresses = [(at, word) for at, word in used if word >> 40 and not word >> 47]
+                addresses = [(at, word) for at, word in used if word >> 40 and not word >> 48]
                 places += self.random.sample(used, min(2, len(used)))
                 places += self.random.sample(addresses, len(addresses) // 3)
             for at, word in places:

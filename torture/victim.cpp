@@ -90,6 +90,15 @@ static void keep_registers() {
     require(sum == 25000, "vector registers");
     // The carry flag, scratch registers and the red zone must all survive being borrowed.
     long rounds = 100000, damage;
+#ifdef __aarch64__
+    asm volatile(".irp n, 0, 1, 2, 3, 4, 5, 8, 9, 10, 11, 16, 17; mov x\\n, #\\n + 1; .endr; cmp xzr, xzr\n"
+                 "1: sub %1, %1, #1; cbnz %1, 1b\n"
+                 "mov %0, #-99; adc %0, %0, xzr\n"
+                 ".irp n, 0, 1, 2, 3, 4, 5, 8, 9, 10, 11, 16, 17; add %0, %0, x\\n; .endr"
+                 : "=&r"(damage), "+r"(rounds)
+                 :
+                 : "x0", "x1", "x2", "x3", "x4", "x5", "x8", "x9", "x10", "x11", "x16", "x17", "cc");
+#else
     asm volatile("lea -256(%%rsp), %%rsp; movq $77, -8(%%rsp); movq $78, -128(%%rsp)\n"
                  "mov $1, %%r8d; mov $2, %%r9d; mov $3, %%r10d; mov $4, %%r11d; mov $5, %%esi; mov $6, %%edi\n"
                  "mov $7, %%edx; mov $8, %%ebx; mov $-192, %%rax; stc\n"
@@ -100,6 +109,7 @@ static void keep_registers() {
                  : "=&a"(damage), "+c"(rounds)
                  :
                  : "r8", "r9", "r10", "r11", "rsi", "rdi", "rdx", "rbx", "cc", "memory");
+#endif
     require(damage == 0, "registers, flags or red zone");
 }
 

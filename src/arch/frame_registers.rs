@@ -4,20 +4,33 @@ use super::Architecture;
 use gimli::Register;
 
 /// The most general registers that any supported architecture has.
-const COUNT: usize = super::x86_64::unwinding::DWARF_REGISTER_COUNT;
+const COUNT: usize = super::aarch64::unwinding::DWARF_REGISTER_COUNT;
 
 /// Which registers lead from a frame to its caller's.
 pub struct UnwindConventions {
-    /// The column in which unwind tables give the caller's program counter.
     pub pc: Register,
+    /// The column in which unwind tables give the caller's program counter. If it is not `pc`, it is a link register,
+    /// where a function that calls no other can leave it.
+    pub return_address: Register,
     pub sp: Register,
     pub fp: Register,
     /// In code that keeps a frame pointer, the caller's stack pointer is this far above the frame pointer.
     pub caller_sp_from_fp: i64,
     /// Where such code stores the return address, relative to the caller's stack pointer.
-    pub saved_pc_offset: i64,
+    pub saved_return_offset: i64,
     /// Where it stores the caller's frame pointer, relative to the same.
     pub saved_fp_offset: i64,
+    /// The bits of a return address that are the address.
+    pub code_address_mask: u64,
+    pub vendor: gimli::Vendor,
+    pub signal_trampoline: Option<SignalTrampoline>,
+}
+
+/// The code that a signal handler returns to, where it has no unwind tables.
+pub struct SignalTrampoline {
+    pub code: &'static [u8],
+    /// How far above its stack pointer the registers up to `pc` are, in the order of their numbers.
+    pub registers_at: i64,
 }
 
 /// What is needed to read a thread's native and Python stacks.
@@ -29,7 +42,7 @@ pub struct ThreadState {
 }
 
 /// The registers in one frame of a stack. Some may be unknown.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct FrameRegisters {
     architecture: Architecture,
     values: [u64; COUNT],
@@ -39,13 +52,19 @@ pub struct FrameRegisters {
     pub interrupted: bool,
 }
 
+impl Default for FrameRegisters {
+    fn default() -> Self {
+        Self::new(Architecture::HOST, [], false)
+    }
+}
+
 impl FrameRegisters {
     pub(super) fn new(
         architecture: Architecture,
         values: impl IntoIterator<Item = (Register, u64)>,
         interrupted: bool,
     ) -> Self {
-        let mut registers = Self { architecture, interrupted, ..Self::default() };
+        let mut registers = Self { architecture, values: [0; COUNT], known: 0, interrupted };
         for (register, value) in values {
             registers.set(register, Some(value));
         }

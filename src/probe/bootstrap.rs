@@ -6,12 +6,12 @@
 use super::layout::FILE_NAME;
 use super::memory_file::open_memory_file;
 use super::padding::CodePadding;
-use crate::arch::ThreadRegisters;
 use crate::arch::bootstrap::{self, CODE};
+use crate::arch::{OtherRegisters, ThreadRegisters};
 use crate::remote::ptrace::stop::{BadMoment, Thread};
 use crate::remote::{Memory, Process};
 use crate::sys::{self, Stop};
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::ptrace;
@@ -108,18 +108,43 @@ fn run_steps(process: &Process, threads: &mut [Thread], script: &Script, done: &
     let candidates = threads.iter_mut().filter(|thread| thread.signal == 0);
     let thread =
         candidates.min_by_key(|thread| !thread.is_in_system_call()).ok_or(BadMoment("it keeps taking signals"))?;
+    enter_restart_call(thread)?;
     leave_restartable_sequence(process, thread)?;
+    let others = OtherRegisters::read(thread.tid).map_err(BadMoment)?;
 
     process.write(padding, &CODE).context("the kernel does not let debuggers write to its code")?;
     let own_registers = thread.registers();
-    let file = match start(process, thread, script) {
+    let file = match start(process, thread, &others, script) {
         // If we lose track of the thread, the code must stay, since it takes the thread back.
         Ok(first_step) => follow(process, thread, script, first_step, done)?,
         Err(error) => Err(error),
     };
+    others.write(thread.tid)?;
     thread.set_registers(own_registers)?;
     process.write(padding, &original)?;
     Ok(file)
+}
+
+/// Where only the kernel knows that a timed wait is to go on, moving the thread would start that wait anew.
+/// So the thread first runs into the call that goes on with it, and is stopped there.
+fn enter_restart_call(thread: &mut Thread) -> Result<()> {
+    if !thread.registers().hides_restart_call() {
+        return Ok(());
+    }
+    let mut stop = advance(thread, 0)?;
+    if stop == Stop::SystemCall {
+        // Linux takes the stop on leaving the call for the one that was asked for, so it is asked for twice.
+        for _ in 0..2 {
+            ptrace::interrupt(thread.tid)?;
+            stop = advance(thread, 0)?;
+        }
+    }
+    thread.reread_registers()?;
+    if let Stop::Signal(signal) = stop {
+        thread.signal = signal;
+    }
+    ensure!(stop == Stop::Paused, BadMoment("it keeps taking signals"));
+    Ok(())
 }
 
 /// A stop aborts a restartable sequence, but the kernel would not notice that once we have moved the thread.
@@ -141,9 +166,9 @@ fn abort_address(process: &Process, thread: &Thread) -> Option<u64> {
 
 /// Returns where the first step's number goes. It is 0 for now, which skips all steps: a file that we did not
 /// live to fill must not be mapped.
-fn start(process: &Process, thread: &mut Thread, script: &Script) -> Result<u64> {
+fn start(process: &Process, thread: &mut Thread, others: &OtherRegisters, script: &Script) -> Result<u64> {
     let calls: Vec<[u64; 6]> = script.steps.iter().map(InjectedCall::words).collect();
-    let entry = bootstrap::entry(&thread.registers(), script.padding.address, FILE_NAME, &calls);
+    let entry = bootstrap::entry(&thread.registers(), others, script.padding.address, FILE_NAME, &calls);
     process
         .write(entry.registers.sp(), &entry.stack)
         .map_err(|_| BadMoment("its threads have no room on their stacks"))?;

@@ -3,8 +3,9 @@
 //! A later memattach finds these mappings in a target and reuses them, so moving anything needs a new `FILE_NAME`.
 //! New parts may go into unused places and at the channel's end.
 
-/// Every mapping of the probes starts and ends at a multiple of this. It is part of the layout, so it does not follow
-/// the machine's page size. Where pages are larger, no probes are planted.
+use crate::arch::LARGEST_PAGE;
+
+/// The larger parts start at a multiple of this. The state and the channel start and end at one of `LARGEST_PAGE`.
 pub const ALIGNMENT: u64 = 4096;
 
 /// The name of the memory file behind the channel and the trampoline pages, as `/proc/PID/maps` shows it.
@@ -12,7 +13,7 @@ pub const FILE_NAME: &str = "memattach-1";
 
 /// Private to the target, and wiped in a forked child, which switches the probes off there.
 pub mod state {
-    use super::ALIGNMENT;
+    use super::LARGEST_PAGE;
 
     /// The recorder's token, or 0 for off.
     pub const SWITCH: u64 = 0;
@@ -26,7 +27,7 @@ pub mod state {
     pub const FILTERED: u64 = ALLOCATOR_CODE + 16 * ALLOCATOR_CODE_COUNT;
 
     /// A row of countdowns for each hash of the thread pointer.
-    pub const ROWS: u64 = ALIGNMENT;
+    pub const ROWS: u64 = LARGEST_PAGE;
     pub const ROW_BITS: u64 = 9;
     pub const ROW_SIZE_BITS: u64 = 7;
     pub const COLUMNS: u64 = (1 << ROW_SIZE_BITS) / 8;
@@ -43,7 +44,7 @@ pub mod state {
 
 /// Shared between the target and the recorder.
 pub mod channel {
-    use super::{ALIGNMENT, mailbox, permit, slot, state};
+    use super::{ALIGNMENT, LARGEST_PAGE, mailbox, permit, slot, state};
 
     pub const DOORBELL: u64 = 0;
     /// Cleared by a thread that waited in vain, so that no other waits.
@@ -113,7 +114,7 @@ pub mod channel {
     pub const FILTER_SIZE: u64 = 1 << 18;
 
     /// This much of the channel stays mapped after a recording.
-    pub const KEPT: u64 = FILTER + ALIGNMENT;
+    pub const KEPT: u64 = (FILTER + ALIGNMENT).next_multiple_of(LARGEST_PAGE);
 
     /// The sampled addresses. Each lies within `TABLE_WINDOW` entries after its hash.
     pub const TABLE: u64 = FILTER + FILTER_SIZE;
@@ -152,7 +153,7 @@ pub mod channel {
 
     pub const SLOTS: u64 = KNOWN_CODE + (8 << KNOWN_CODE_BITS);
     pub const SLOT_COUNT: u64 = 64;
-    pub const SIZE: u64 = SLOTS + SLOT_COUNT * slot::SIZE;
+    pub const SIZE: u64 = (SLOTS + SLOT_COUNT * slot::SIZE).next_multiple_of(LARGEST_PAGE);
 }
 
 /// What one thread needs to know to queue its own samples.

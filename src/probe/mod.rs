@@ -28,7 +28,7 @@ pub use kind::ProbeKind;
 pub use padding::CodePadding;
 pub use probes::Probes;
 pub use removal::remove_from;
-pub use system_calls::{SYSTEM_CALLS, rehearse};
+pub use system_calls::{planned_calls, rehearse};
 pub use upkeep::Hooks;
 
 /// Whether this is the path of the memory that holds the probes.

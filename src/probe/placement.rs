@@ -44,7 +44,7 @@ impl FreeSpace {
     pub fn take(&mut self, size: u64, near: u64) -> Option<u64> {
         // A free page on each side keeps an overrun by the target's own code the fault that it would have been.
         let page = PageSize::of_host().bytes();
-        let padded = size + 2 * page;
+        let padded = size.next_multiple_of(page) + 2 * page;
         let roomy = self.0.iter().enumerate().filter(|(_, gap)| gap.range.end - gap.range.start >= padded);
         let edges = roomy.flat_map(|(index, gap)| {
             let edges = [(gap.may_use_start, gap.range.start), (gap.may_use_end, gap.range.end - padded)];

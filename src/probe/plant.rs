@@ -8,7 +8,7 @@ use super::layout::state;
 use super::preparation::{Preparation, prepare};
 use super::removal::undo;
 use super::shared_region::SharedRegion;
-use crate::arch::detour::Move;
+use crate::arch::relocation::Move;
 use crate::pyframes::Runtime;
 use crate::remote::Process;
 use crate::remote::modules::Modules;

@@ -5,7 +5,7 @@ use super::entry_points::{self, ProbePlan};
 use super::headroom;
 use super::hook::{Hook, HookGroup};
 use super::installed::InstalledProbes;
-use super::layout::{self, channel, state, trampoline};
+use super::layout::{channel, state, trampoline};
 use super::padding::CodePadding;
 use super::placement::{FreeSpace, NEAR_THE_STACK, is_within_reach};
 use super::shared_region::SharedRegion;
@@ -15,7 +15,7 @@ use crate::remote::Process;
 use crate::remote::modules::Modules;
 use crate::remote::procfs::maps::Mapping;
 use crate::write_errors;
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_FIXED_NOREPLACE, MAP_PRIVATE, MAP_SHARED, PROT_EXEC, PROT_READ, PROT_WRITE};
 
 pub struct Preparation {
@@ -48,8 +48,7 @@ pub fn prepare(
     python: Option<&Runtime>,
     new_channel: bool,
 ) -> Result<Preparation> {
-    let page_size = process.platform.page_size.bytes();
-    ensure!(layout::ALIGNMENT.is_multiple_of(page_size), "the probes do not work with pages of {page_size} bytes");
+    let page_bytes = process.platform.page_size.round_up(trampoline::SIZE);
     let mappings = process.mappings()?;
     let installed = InstalledProbes::find(process, &mappings);
     let mut plan = ProbePlan::new(process, modules, python, &installed);
@@ -81,8 +80,9 @@ pub fn prepare(
             if is_new {
                 let flags = MAP_PRIVATE | MAP_FIXED_NOREPLACE;
                 let offset = channel::SIZE + content.len() as u64;
-                steps.push(InjectedCall::map(page.address, trampoline::SIZE, PROT_READ | PROT_EXEC, flags, offset));
+                steps.push(InjectedCall::map(page.address, page_bytes, PROT_READ | PROT_EXEC, flags, offset));
                 content.extend(&page.bytes);
+                content.resize(content.len().next_multiple_of(page_bytes as usize), 0);
             }
             pages.push(page);
         }

@@ -18,7 +18,7 @@ const fn call(name: &'static str, number: i64, known: &[(usize, i32)]) -> Planne
 
 const DATA: i32 = PROT_READ | PROT_WRITE;
 
-pub const SYSTEM_CALLS: [PlannedCall; 15] = [
+const ON_EVERY_ARCHITECTURE: [PlannedCall; 15] = [
     call("rt_sigprocmask", SYS_rt_sigprocmask, &[(0, SIG_SETMASK), (3, 8)]),
     call("memfd_create", SYS_memfd_create, &[(1, (MFD_CLOEXEC | MFD_ALLOW_SEALING) as i32)]),
     call("mmap", SYS_mmap, &[(2, DATA), (3, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE)]),
@@ -37,11 +37,16 @@ pub const SYSTEM_CALLS: [PlannedCall; 15] = [
     PlannedCall { is_optional: true, ..call("process_vm_readv", SYS_process_vm_readv, &[(2, 1), (5, 0)]) },
 ];
 
+pub fn planned_calls() -> Vec<PlannedCall> {
+    let own = crate::arch::system_calls::OF_PROBES.iter().map(|&(name, number)| call(name, number, &[]));
+    own.chain(ON_EVERY_ARCHITECTURE).collect()
+}
+
 /// Makes each call in this process, which exists only for that, and says whether a filter let all of them through.
 pub fn rehearse() -> bool {
     // A filter may kill us, which is an answer and no crash.
     let _ = nix::sys::prctl::set_dumpable(false);
-    SYSTEM_CALLS.iter().all(|call| {
+    planned_calls().iter().all(|call| {
         let _ = writeln!(std::io::stdout(), "{}", call.name);
         let [a, b, c, d, e, f] = call.arguments.map(|argument| argument.unwrap_or(u64::MAX));
         // SAFETY: every pointer, length and descriptor is invalid, so a call that reaches the kernel fails there.

@@ -5,7 +5,8 @@ use super::layout::{channel, state, trampoline};
 use super::patch::Patch;
 use super::shared_region::SharedRegion;
 use crate::arch::PROBE_TEXT;
-use crate::arch::detour::{self, Declined, JUMP_SIZE, Move, Relocated};
+use crate::arch::detour::{self, JUMP_SIZE};
+use crate::arch::relocation::{Declined, Move, Relocated};
 
 /// What the probes of CPython's allocator are told. Other probes get the default.
 #[derive(Clone, Copy, Default)]
@@ -32,7 +33,9 @@ fn as_word(code: [u8; JUMP_SIZE]) -> u64 {
 
 /// The patch that lets a page's probes read the whole filter of sampled addresses.
 pub fn filter_mask(page: u64) -> Patch {
-    Patch { address: page + trampoline::FILTER_MASK, length: 4, original: 0, planted: channel::FILTER_SIZE - 1 }
+    // Only its length tells it from a jump.
+    let length = if JUMP_SIZE == 4 { 3 } else { 4 };
+    Patch { address: page + trampoline::FILTER_MASK, length, original: 0, planted: channel::FILTER_SIZE - 1 }
 }
 
 impl TrampolinePage {
@@ -70,7 +73,7 @@ impl TrampolinePage {
             }
             Route::Jump(detour) => {
                 let relocated = detour.relocate(resume)?;
-                let jump = detour::near_jump(detour.at, entry).ok_or("there is no free address near it")?;
+                let jump = detour.jump_to(entry).ok_or("there is no free address near it")?;
                 let original = as_word(detour.original);
                 patches.push(Patch { address: detour.at, length: JUMP_SIZE, original, planted: as_word(jump) });
                 relocated

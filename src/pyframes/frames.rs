@@ -95,7 +95,7 @@ impl FrameReader {
     /// Every thread's pointer, oldest first.
     pub fn threads(memory: &impl Memory, runtime: &Runtime) -> Vec<u64> {
         let states = all_states(memory, runtime, interpreters(memory, runtime));
-        let mut pointers: Vec<u64> = states.map(|state| memory.peek(state, runtime.layout.thread_id)).collect();
+        let mut pointers: Vec<u64> = states.map(|state| runtime.thread_pointer(memory, state)).collect();
         let mut seen = rustc_hash::FxHashSet::default();
         pointers.reverse();
         pointers.retain(|&pointer| seen.insert(pointer));
@@ -107,7 +107,7 @@ impl FrameReader {
         let mut states = FxHashMap::default();
         let mut with_several = Vec::new();
         for state in all_states(memory, runtime, interpreters(memory, runtime)) {
-            let thread_pointer = memory.peek(state, runtime.layout.thread_id);
+            let thread_pointer = runtime.thread_pointer(memory, state);
             if states.insert(thread_pointer, state).is_some() {
                 with_several.push(thread_pointer);
             }
@@ -123,11 +123,10 @@ impl FrameReader {
         all_states(memory, runtime, interpreters(memory, runtime)).collect()
     }
 
-    /// Python keeps a thread's `pthread_t` as its ID, which on x86-64 is the same as its thread pointer.
     fn thread_states(&mut self, memory: &impl Memory, runtime: &Runtime, thread_pointer: u64) -> Vec<u64> {
         let layout = &runtime.layout;
         let pointer = |base, offset| memory.read_field(base, offset).ok().filter(|&pointer| pointer != 0);
-        let is_ours = |state: &u64| pointer(*state, layout.thread_id) == Some(thread_pointer);
+        let is_ours = |state: &u64| thread_pointer != 0 && runtime.thread_pointer(memory, *state) == thread_pointer;
         let is_listed = |&state: &u64| match pointer(state, layout.thread_previous) {
             Some(previous) => pointer(previous, layout.thread_next) == Some(state),
             None => {

@@ -15,6 +15,8 @@ pub struct Runtime {
     pub code_type: u64,
     /// Up to 3.10: where the evaluation function and its split-off parts start.
     pub(super) evaluators: Vec<u64>,
+    /// How far below a thread's pointer its `pthread_t` is.
+    pthread_distance: u64,
 }
 
 impl Runtime {
@@ -51,13 +53,17 @@ impl Runtime {
                 .and_then(|exe| exe.export(name));
             copy.or_else(|| module.symbol(name)).map(|symbol| symbol.address)
         };
+        let symbol = modules.symbol_finder();
+        let pthread_self = || modules.iter().find_map(|module| Some(symbol(module, "pthread_self")?.address));
+        let pthread_distance = modules.architecture().pthread_distance(process, pthread_self).unwrap_or(0);
         let runtime = || {
             let address = variable("_PyRuntime")?;
             let layout = Layout::of(minor?, process, address)?;
             let evaluators =
                 if layout.nesting == Nesting::OneToOne { find_evaluators(process, module)? } else { vec![] };
             let (module, version) = (module.clone(), version.clone());
-            Some(Self { module, version, address, layout, code_type: variable("PyCode_Type")?, evaluators })
+            let code_type = variable("PyCode_Type")?;
+            Some(Self { module, version, address, layout, code_type, evaluators, pthread_distance })
         };
         runtime().ok_or_else(|| {
             format!(
@@ -66,6 +72,14 @@ impl Runtime {
                 layout::NEWEST
             )
         })
+    }
+
+    /// The pointer of the thread that has this thread state, or 0. Python keeps a thread's `pthread_t` as its ID.
+    pub fn thread_pointer(&self, memory: &impl Memory, state: u64) -> u64 {
+        match memory.peek(state, self.layout.thread_id) {
+            0 => 0,
+            id => id.wrapping_add(self.pthread_distance),
+        }
     }
 
     /// Whether the JIT compiler has made machine code for this code object.

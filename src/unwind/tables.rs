@@ -1,6 +1,6 @@
 //! One file's `.eh_frame`, boiled down to the rule for one address.
 
-use crate::arch::{FrameRegisters, UnwindConventions};
+use crate::arch::{FrameRegisters, SignalTrampoline, UnwindConventions};
 use crate::remote::Memory;
 use crate::remote::modules::elf::Elf;
 use gimli::{
@@ -107,7 +107,8 @@ impl Tables {
     }
 
     pub fn rule(&self, elf: &Elf, conventions: &UnwindConventions, address: u64) -> Option<Rule> {
-        let (eh_frame, bases, entry) = self.entry(elf, address)?;
+        let (mut eh_frame, bases, entry) = self.entry(elf, address)?;
+        eh_frame.set_vendor(conventions.vendor);
         let mut context = UnwindContext::new();
         let row = entry.unwind_info_for_address(&eh_frame, &bases, &mut context, address).ok()?;
         let copy = |expression: &UnwindExpression<usize>| Some(expression.get(&eh_frame).ok()?.0.slice().into());
@@ -130,7 +131,10 @@ impl Tables {
         Some(Rule {
             function: entry.initial_address(),
             is_signal_frame: entry.is_signal_trampoline(),
-            is_outermost: matches!(row.register(conventions.pc), None | Some(RegisterRule::Undefined)),
+            is_outermost: match row.register(conventions.return_address) {
+                None => conventions.return_address == conventions.pc,
+                Some(rule) => rule == RegisterRule::Undefined,
+            },
             frame_address: match row.cfa() {
                 CfaRule::RegisterAndOffset { register, offset } => FrameAddress::Register(*register, *offset),
                 CfaRule::Expression(expression) => FrameAddress::Computed(copy(expression)?),
@@ -149,10 +153,25 @@ impl Rule {
             is_outermost: false,
             frame_address: FrameAddress::Register(conventions.fp, conventions.caller_sp_from_fp),
             saved: vec![
-                (conventions.pc, SavedRegister::At(conventions.saved_pc_offset)),
+                (conventions.return_address, SavedRegister::At(conventions.saved_return_offset)),
                 (conventions.fp, SavedRegister::At(conventions.saved_fp_offset)),
             ],
         }
+    }
+
+    /// `None` unless the linked address is in a signal trampoline without tables, or in the byte before one.
+    pub fn of_signal_trampoline(elf: &Elf, conventions: &UnwindConventions, address: u64) -> Option<Self> {
+        let SignalTrampoline { code, registers_at } = conventions.signal_trampoline.as_ref()?;
+        let mut starts = (0..=code.len() as u64).map(|back| address.wrapping_add(1).wrapping_sub(back));
+        let function = starts.find(|&start| elf.bytes_at(start).is_some_and(|bytes| bytes.starts_with(code)))?;
+        let saved = |number| (Register(number), SavedRegister::At(8 * i64::from(number)));
+        Some(Self {
+            function,
+            is_signal_frame: true,
+            is_outermost: false,
+            frame_address: FrameAddress::Register(conventions.sp, *registers_at),
+            saved: (0..=conventions.pc.0).map(saved).collect(),
+        })
     }
 
     pub fn caller(&self, registers: &FrameRegisters, stack: &impl Memory) -> Option<FrameRegisters> {
@@ -161,8 +180,10 @@ impl Rule {
             FrameAddress::Computed(code) => evaluate(code, None, registers, stack)?,
         };
         let compute = |code| evaluate(code, Some(frame), registers, stack);
+        let conventions = registers.conventions();
         let mut caller = *registers;
-        caller.set(registers.conventions().sp, Some(frame));
+        caller.set(conventions.sp, Some(frame));
+        caller.set(conventions.pc, None);
         for (register, saved) in &self.saved {
             let value = match saved {
                 SavedRegister::Lost => None,
@@ -174,7 +195,9 @@ impl Rule {
             };
             caller.set(*register, value);
         }
-        caller.get(registers.conventions().pc).map(|_| caller)
+        let pc = caller.get(conventions.pc).or(caller.get(conventions.return_address))?;
+        caller.set(conventions.pc, Some(pc & conventions.code_address_mask));
+        Some(caller)
     }
 }
 

@@ -86,9 +86,12 @@ impl Unwinder {
             if rule.is_outermost {
                 return (frames, End::ThreadStart);
             }
-            // Only a signal may lead to another stack, and so to a lower address.
-            let caller =
-                rule.caller(&registers, stack).filter(|caller| rule.is_signal_frame || caller.sp() > registers.sp());
+            // Only a signal may lead to another stack, and so to a lower address. Only an interrupted function can
+            // have taken no stack.
+            let is_further_out = |caller: &FrameRegisters| {
+                rule.is_signal_frame || caller.sp() > registers.sp() || (interrupted && caller.sp() == registers.sp())
+            };
+            let caller = rule.caller(&registers, stack).filter(is_further_out);
             registers = match caller {
                 Some(caller) if caller.pc() != 0 => caller,
                 Some(_) if function.is_some() => return (frames, End::ThreadStart),
@@ -104,7 +107,14 @@ impl Unwinder {
 fn find_rule(modules: &Modules, tables: &mut FxHashMap<u32, Option<Tables>>, address: u64) -> Option<(Rule, u64)> {
     let module = modules.find(address)?;
     let image = module.image()?;
-    let tables = tables.entry(module.id).or_insert_with(|| Tables::of(&image.elf)).as_ref()?;
     let conventions = modules.architecture().unwind_conventions();
-    Some((tables.rule(&image.elf, conventions, address.wrapping_sub(image.bias))?, image.bias))
+    let linked = address.wrapping_sub(image.bias);
+    let rule = Rule::of_signal_trampoline(&image.elf, conventions, linked).or_else(|| {
+        tables.entry(module.id).or_insert_with(|| Tables::of(&image.elf)).as_ref()?.rule(
+            &image.elf,
+            conventions,
+            linked,
+        )
+    });
+    Some((rule?, image.bias))
 }

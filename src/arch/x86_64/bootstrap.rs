@@ -1,6 +1,7 @@
 //! The code that one borrowed thread runs to map the probes' memory, and the stack that it expects.
 #![allow(unsafe_code)]
 
+use super::other_registers::OtherRegisters;
 use super::thread_registers::{NO_CALL, ThreadRegisters};
 use super::unwinding::RED_ZONE;
 use libc::user_regs_struct;
@@ -37,7 +38,13 @@ pub struct Entry {
 }
 
 /// Each of `calls` is a call's number, its first four arguments and its sixth. The fifth is the new file's descriptor.
-pub fn entry(stopped: &ThreadRegisters, code_at: u64, file_name: &str, calls: &[[u64; 6]]) -> Entry {
+pub fn entry(
+    stopped: &ThreadRegisters,
+    _: &OtherRegisters,
+    code_at: u64,
+    file_name: &str,
+    calls: &[[u64; 6]],
+) -> Entry {
     const END_OF_CALLS: u64 = 0;
     const ALL_SIGNALS: u64 = u64::MAX;
     const ROOM_FOR_OLD_MASK: u64 = 0;

@@ -1,9 +1,11 @@
 //! The code with which a thread completes a transfer by itself, and the stack that it expects.
 #![allow(unsafe_code)]
 
-use super::system_calls::ERESTARTNOHAND;
+use super::other_registers::OtherRegisters;
 use super::thread_registers::{SYSCALL_SIZE, ThreadRegisters};
 use super::unwinding::RED_ZONE;
+use crate::arch::FurtherCall;
+use crate::arch::restart_codes::ERESTARTNOHAND;
 use libc::user_regs_struct;
 
 pub const SIZE: usize = 96;
@@ -52,13 +54,6 @@ unsafe extern "C" {
     pub safe static CODE: [u8; SIZE];
 }
 
-/// One more system call, with the same number as the one that was cut short.
-pub struct FurtherCall {
-    pub arguments: [u64; 6],
-    /// How many bytes it is to move.
-    pub length: u64,
-}
-
 fn saved_at(stopped: &ThreadRegisters) -> u64 {
     stopped.sp().wrapping_sub(RED_ZONE + 8 * SAVED_WORDS as u64)
 }
@@ -72,6 +67,7 @@ pub fn scratch_at(stopped: &ThreadRegisters, words: usize) -> u64 {
 /// The thread has just left a call that moved some bytes, and `calls` must not be empty.
 pub fn entry(
     stopped: &ThreadRegisters,
+    _: &OtherRegisters,
     code_at: u64,
     calls: &[FurtherCall],
     scratch: &[u64],

@@ -1,6 +1,7 @@
 //! Makes room for a jump at the start of an x86-64 function, by moving its first instructions elsewhere.
 
 use crate::arch::PageSize;
+use crate::arch::relocation::{Declined, Move, Relocated};
 use crate::remote::Memory;
 use crate::remote::modules::elf::Symbol;
 use iced_x86::{
@@ -16,27 +17,12 @@ const NEAR_JUMP: u8 = 0xe9;
 const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
 const LONGEST_FUNCTION: u64 = 1 << 18;
 
-/// Why an entry point is left alone.
-pub type Declined = &'static str;
-
 #[derive(Clone, Debug)]
 pub struct Detour {
     /// Where the jump goes.
     pub at: u64,
     pub original: [u8; JUMP_SIZE],
     displaced: Vec<Instruction>,
-}
-
-pub struct Relocated {
-    pub code: Vec<u8>,
-    pub moves: Vec<Move>,
-}
-
-/// A thread that stands between two displaced instructions must go on at the same place in their copy.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Move {
-    pub from: u64,
-    pub to: u64,
 }
 
 impl Detour {
@@ -83,6 +69,11 @@ impl Detour {
             return Err("it branches into its own first bytes");
         }
         Ok(Self { at, original, displaced })
+    }
+
+    /// The bytes that lead to a probe. `None` if it is out of reach.
+    pub fn jump_to(&self, entry: u64) -> Option<[u8; JUMP_SIZE]> {
+        near_jump(self.at, entry)
     }
 
     /// The displaced instructions and the jump back, encoded to run at `address`.
@@ -162,7 +153,7 @@ fn ends_flow(instruction: &Instruction) -> bool {
 }
 
 /// `None` if `to` is out of reach.
-pub fn near_jump(from: u64, to: u64) -> Option<[u8; JUMP_SIZE]> {
+fn near_jump(from: u64, to: u64) -> Option<[u8; JUMP_SIZE]> {
     let [a, b, c, d] = i32::try_from(to.wrapping_sub(from + JUMP_SIZE as u64) as i64).ok()?.to_le_bytes();
     Some([NEAR_JUMP, a, b, c, d])
 }

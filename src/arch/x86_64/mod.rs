@@ -4,18 +4,23 @@ pub mod code_scan;
 pub mod core_notes;
 pub mod unwinding;
 
+#[cfg(target_arch = "x86_64")]
 pub mod bootstrap;
+#[cfg(target_arch = "x86_64")]
 pub mod completion;
+#[cfg(target_arch = "x86_64")]
 pub mod detour;
-pub mod probe_text;
+#[cfg(target_arch = "x86_64")]
+pub mod limits;
+#[cfg(target_arch = "x86_64")]
+pub mod other_registers;
+#[cfg(target_arch = "x86_64")]
 pub mod signal_frames;
+#[cfg(target_arch = "x86_64")]
 pub mod stores;
+#[cfg(target_arch = "x86_64")]
 pub mod system_calls;
+#[cfg(target_arch = "x86_64")]
 pub mod thread_pointer;
+#[cfg(target_arch = "x86_64")]
 pub mod thread_registers;
-
-use super::Architecture;
-
-pub const ARCHITECTURE: Architecture = Architecture::X86_64;
-pub const TLS_TABLE_POINTER: u64 = 8;
-pub const USER_SPACE_END: u64 = 0x7fff_ffff_f000;

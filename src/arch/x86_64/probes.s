@@ -4,12 +4,6 @@
 // NAME_resume is the blank that receives the function's displaced instructions and the jump back.
 // Nothing here touches errno, the vector registers or the signal mask, and nothing takes a lock.
 
-.macro ROUTE name
-0:  .ascii "\name"
-    .org 0b + 24
-    .long \name\()_entry - memattach_probe_text, \name\()_resume - memattach_probe_text
-.endm
-
 .macro ENTRY name
     .balign 64, 0xcc
 \name\()_entry:
@@ -186,44 +180,7 @@
     FREE \domain\()_free, rsi, esi, \ends_python
 .endm
 
-.pushsection .rodata.memattach_probe_text, "a"
-.balign 64
-.globl memattach_probe_text
-.hidden memattach_probe_text
-memattach_probe_text:
-.org memattach_probe_text + {TRAMPOLINE_STATE}
-state:
-.org memattach_probe_text + {TRAMPOLINE_CHANNEL}
-channel:
-.org memattach_probe_text + {TRAMPOLINE_ROWS}
-rows:
-.org memattach_probe_text + {TRAMPOLINE_FILTER}
-filter:
-.org memattach_probe_text + {PYTHON_LIMIT}
-python_limit:
-.org memattach_probe_text + {NOTHROW_NEW}
-nothrow_new:
-.org memattach_probe_text + {TRAMPOLINE_TEARDOWN}
-teardown:
-.org memattach_probe_text + {TRAMPOLINE_FILTER_MASK}
-filter_mask:
-.org memattach_probe_text + {INDEX}
-.irp name, malloc, calloc, realloc, memalign, aligned_alloc, posix_memalign, valloc, pvalloc, free
-    ROUTE \name
-.endr
-.irp name, new, mmap, munmap, mremap, loader, exit, prctl, syscall, execve, a64l, setenv, putenv, unsetenv
-    ROUTE \name
-.endr
-.irp name, cu_alloc, cu_managed, cu_pitched, cu_pooled, cu_pinned, cu_create, cu_free, cu_release, cu_map, cu_unmap
-    ROUTE \name
-.endr
-.irp name, cu_destroy, cu_reset, cu_let_go, torch_trace, torch_usage, torch_oom, arena
-    ROUTE \name
-.endr
-.irp name, mem_malloc, mem_calloc, mem_realloc, mem_free, object_malloc, object_calloc, object_realloc, object_free
-    ROUTE \name
-.endr
-    .fill 32, 1, 0
+    BEGIN_PROBE_TEXT
 
 // A countdown that runs out wraps to a huge value, and so rests until the recorder answers.
     ENTRY malloc
@@ -495,10 +452,7 @@ filter_mask:
     MARK setenv, test_prefix
     MARK putenv, test_prefix
     MARK unsetenv, test_prefix
-section_prefix:
-    .asciz "[memattach]"
-test_prefix:
-    .asciz "PYTEST_CURRENT_TEST"
+    MARK_PREFIXES
 
 // Sets the zero flag if the string at rdi starts with the one at r11. Changes rax and rcx.
 starts_with:
@@ -892,11 +846,4 @@ report:
 .endr
     ret
 
-.org memattach_probe_text + {CURRENT_CONTEXT}, 0xcc
-current_context:
-.org memattach_probe_text + {CURRENT_DEVICE}
-current_device:
-.org memattach_probe_text + {PRIMARY_STATE}
-primary_state:
-.org memattach_probe_text + {TRAMPOLINE_SIZE}
-.popsection
+    END_PROBE_TEXT 0xcc

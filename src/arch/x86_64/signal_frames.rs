@@ -1,17 +1,10 @@
 //! Finds x86-64 signal frames on a stack without unwinding it. Some that it finds may be stale or imagined.
 
+use crate::arch::SignalFrame;
 use crate::remote::memory::{Snapshot, words};
 
 const USER_CODE_SEGMENT: u64 = 0x33;
 const MOST_WORDS: usize = 8192;
-
-/// The state that a signal has interrupted.
-pub struct SignalFrame {
-    pub sp: u64,
-    pub pc: u64,
-    /// Where `pc` is stored.
-    pub pc_slot: u64,
-}
 
 /// The kernel saves rsp, rip, the flags and the code segment in a row. `stack` must start at a multiple of 8.
 pub fn signal_frames(stack: &Snapshot) -> Vec<SignalFrame> {

@@ -1,19 +1,13 @@
 //! Tells what the instruction that set off a watchpoint has written. The trap comes after it, and gives no value.
 
 use super::unwinding::PERF_REGISTER_COUNT;
+use crate::arch::Store;
 use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic, OpKind, Register};
 
 /// This much code before the trap is enough for decoding to fall into step with the instructions.
 pub const CODE_BEFORE_STORE: usize = 48;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Store {
-    /// It writes the constant 1, as only the making of an object does.
-    Initialises,
-    Sets(u32),
-    Adds(i32),
-    Unknown,
-}
+pub const WATCHPOINT_REFUSAL: Option<&str> = None;
 
 /// `code` ends where the thread is now. Only the low half of the word is told.
 pub fn last_store(code: &[u8], registers: &[u64; PERF_REGISTER_COUNT]) -> Store {

@@ -1,7 +1,8 @@
 //! The registers of an x86-64 thread, as ptrace reads and writes them.
 
-use super::system_calls::{ERESTART_RESTARTBLOCK, ERESTARTNOHAND, ERESTARTNOINTR, ERESTARTSYS};
-use crate::arch::{CoreRegisters, ThreadState};
+use crate::arch::restart_codes::{ERESTART_RESTARTBLOCK, ERESTARTNOHAND, ERESTARTNOINTR, ERESTARTSYS};
+use crate::arch::{CoreRegisters, ThreadState, Wait};
+use crate::remote::Memory;
 use libc::user_regs_struct;
 use nix::sys::ptrace;
 use nix::unistd::Pid;
@@ -40,6 +41,11 @@ impl ThreadRegisters {
     /// For a thread that was not stopped. All other registers are 0.
     pub fn partly_known(pc: u64, sp: u64, thread_pointer: u64) -> Self {
         Self(user_regs_struct { rip: pc, rsp: sp, fs_base: thread_pointer, ..from_words([0; _]) })
+    }
+
+    /// The registers tell all of a call that the thread has just left.
+    pub fn with_ended_call(&self, _: Pid, _: &impl Memory, _signal: i32, _last_wait: Option<Wait>) -> Self {
+        *self
     }
 
     pub fn for_core(&self) -> CoreRegisters {
@@ -81,8 +87,14 @@ impl ThreadRegisters {
         self.0.rax as i64
     }
 
-    pub fn with_call_result(&self, result: i64) -> Self {
-        Self(user_regs_struct { rax: result as u64, ..self.0 })
+    /// Whether a timed wait will go on in a way that these registers do not tell.
+    pub fn hides_restart_call(&self) -> bool {
+        false
+    }
+
+    /// The thread makes its interrupted call again, with its whole timeout.
+    pub fn with_call_repeated(&self) -> Self {
+        Self(user_regs_struct { rax: ERESTARTNOHAND as u64, ..self.0 })
     }
 
     /// At a stop for a system call: whether the thread is entering the call, not leaving it.
@@ -91,8 +103,9 @@ impl ThreadRegisters {
     }
 
     /// For a thread that is entering a system call: the kernel skips the call, and the thread then makes it again.
-    pub fn with_call_put_off(&self) -> Self {
-        Self(user_regs_struct { orig_rax: NO_CALL, rax: self.0.orig_rax, rip: self.0.rip - SYSCALL_SIZE, ..self.0 })
+    pub fn with_call_put_off(&self) -> Option<Self> {
+        let rip = self.0.rip - SYSCALL_SIZE;
+        Some(Self(user_regs_struct { orig_rax: NO_CALL, rax: self.0.orig_rax, rip, ..self.0 }))
     }
 
     /// The registers with which the kernel would resume the thread if it took no signal.

@@ -1,18 +1,20 @@
 //! What unwinding needs to know of the x86-64 registers and stack.
+#![cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 
 use crate::arch::{Architecture, FrameRegisters, UnwindConventions};
 use gimli::{Register, X86_64 as R};
 
-/// The sixteen general registers and the return address.
-pub const DWARF_REGISTER_COUNT: usize = 17;
-
 pub const CONVENTIONS: UnwindConventions = UnwindConventions {
     pc: R::RA,
+    return_address: R::RA,
     sp: R::RSP,
     fp: R::RBP,
     caller_sp_from_fp: 16,
-    saved_pc_offset: -8,
+    saved_return_offset: -8,
     saved_fp_offset: -16,
+    code_address_mask: u64::MAX,
+    vendor: gimli::Vendor::Default,
+    signal_trampoline: None,
 };
 
 /// A function may use this many bytes below the stack pointer without moving it.

@@ -114,10 +114,11 @@ impl Clock<'_> {
             let processors = sampler.take_processors();
             let hits_arrived = sampler.watchpoints.hits_arrived.clone();
             if let Some(error) = sampler.watchpoints.refusal.take() {
-                let text = format!(
-                    "No watchpoint could be set ({error}), so whoever loses references can only be suspected. \
-                     `memattach doctor` says how to allow perf events."
-                );
+                let mut text =
+                    format!("No watchpoint could be set ({error}), so whoever loses references can only be suspected.");
+                if error.kind() != std::io::ErrorKind::Unsupported {
+                    text += " `memattach doctor` says how to allow perf events.";
+                }
                 let _ = self.context.writer.send(Message::Warning(text));
             }
             let batch = sampler.batches.take_batch();

@@ -26,7 +26,7 @@ pub fn clear_for_probes(process: &Process, probing: Probing, is_held: bool) -> R
     {
         return Err(because_of(&blocked));
     }
-    match seccomp::judge(process, &probe::SYSTEM_CALLS, is_held) {
+    match seccomp::judge(process, &probe::planned_calls(), is_held) {
         Verdict::Forbidden(call) => Err(format!("its seccomp filter forbids {call}")),
         Verdict::Unknown if probing != Probing::Forced => Err(
             "its seccomp filter might kill it for them. Run memattach in the same container, or as root on the host, where it \

@@ -106,7 +106,8 @@ impl LiveObjectReader<'_, '_> {
         let mut links = Vec::new();
         for reference in span.read(self) {
             let to = reference.target;
-            let may_be_block = to < 1 << 47 && to.is_multiple_of(WORD) && !self.0.statics.contains(to);
+            let may_be_block =
+                to < crate::arch::ADDRESS_LIMIT && to.is_multiple_of(WORD) && !self.0.statics.contains(to);
             if may_be_block && reference.strength != Strength::Weak && reference.label != Label::Key {
                 links.push(Link { table, slot: reference.slot, to, expected });
             }

@@ -155,7 +155,7 @@ impl RootRescan {
             }
             // Only nodes are remembered beyond this walk. Other addresses are soon reused for the next variable's objects.
             let seen = if step.expected == Expected::Node { &mut self.seen_nodes } else { &mut seen };
-            if !(0x10000..1 << 47).contains(&step.to) || !seen.insert(step.to) {
+            if !(0x10000..crate::arch::ADDRESS_LIMIT).contains(&step.to) || !seen.insert(step.to) {
                 continue;
             }
             let Some(object) = self.read(&memory, &step, &mut log) else { continue };

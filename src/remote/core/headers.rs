@@ -75,7 +75,7 @@ fn check(bytes: &[u8]) -> Result<(FileHeader64<Le>, Architecture)> {
     match Architecture::of_elf(common.e_machine(order), pointer_width) {
         Ok(architecture) => Ok((*header, architecture)),
         Err(other) => bail!(
-            "it is a core from {other}\nmemattach reads only those of 64-bit x86-64 programs; open this one with gdb."
+            "it is a core from {other}\nmemattach reads only those of x86-64 and 64-bit Arm programs; open this one with gdb."
         ),
     }
 }

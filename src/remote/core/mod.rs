@@ -219,7 +219,9 @@ fn is_plausible(range: &Range<u64>, page_size: PageSize) -> bool {
 
 impl Subject for Core {
     fn read(&self, at: u64, into: &mut [u8]) -> usize {
-        super::memory::read_in_stretches(at, into, |at, into| self.read_stretch(at, into))
+        super::memory::read_in_stretches(self.platform.architecture.untagged(at), into, |at, into| {
+            self.read_stretch(at, into)
+        })
     }
 
     fn platform(&self) -> Platform {

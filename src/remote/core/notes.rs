@@ -72,7 +72,7 @@ impl Notes {
                 (elf::ELF_NOTE_CORE, elf::NT_PRSTATUS) => {
                     let stored =
                         body.get(status::REGISTERS..body.len().saturating_sub(status::TAIL)).unwrap_or_default();
-                    let Some(registers) = architecture.parse_core_registers(stored) else { continue };
+                    let Some(registers) = CoreRegisters::parse(architecture, stored) else { continue };
                     if self.threads.is_empty() {
                         self.signal = body[status::SIGNAL].into();
                     }
@@ -87,6 +87,11 @@ impl Notes {
                 }
                 (elf::ELF_NOTE_CORE, elf::NT_AUXV) => self.auxiliary = words(body).collect(),
                 (elf::ELF_NOTE_CORE, elf::NT_FILE) => self.files = files(body),
+                (elf::ELF_NOTE_LINUX, kind) => {
+                    if let Some((_, registers)) = self.threads.last_mut() {
+                        registers.add_note(kind, body);
+                    }
+                }
                 (OURS, WITHHELD) => self.withheld = Some(word(body, 0)),
                 _ => {}
             }
@@ -108,33 +113,32 @@ impl Notes {
             body
         };
         let cut = |text: &str, room: Range<usize>| text.bytes().take(room.len() - 1).collect::<Vec<u8>>();
-        let mut notes = vec![(
-            elf::NT_PRPSINFO,
-            filled(
-                process::ARGUMENTS.end,
-                &[
-                    (process::USER, &self.user.unwrap_or(NOBODY).to_le_bytes()),
-                    (process::PID, &self.pid.to_le_bytes()),
-                    (process::PARENT, &self.parent.to_le_bytes()),
-                    (process::NAME.start, &cut(&self.name, process::NAME)),
-                    (process::ARGUMENTS.start, &cut(&self.arguments, process::ARGUMENTS)),
-                ],
-            ),
-        )];
+        let mut bytes = Vec::new();
+        let identity = filled(
+            process::ARGUMENTS.end,
+            &[
+                (process::USER, &self.user.unwrap_or(NOBODY).to_le_bytes()),
+                (process::PID, &self.pid.to_le_bytes()),
+                (process::PARENT, &self.parent.to_le_bytes()),
+                (process::NAME.start, &cut(&self.name, process::NAME)),
+                (process::ARGUMENTS.start, &cut(&self.arguments, process::ARGUMENTS)),
+            ],
+        );
+        append_note(&mut bytes, elf::ELF_NOTE_CORE, elf::NT_PRPSINFO, &identity);
         for (tid, registers) in &self.threads {
-            let registers = registers.to_bytes();
-            let size = status::REGISTERS + registers.len() + status::TAIL;
-            let body = filled(size, &[(status::TID, &tid.to_le_bytes()), (status::REGISTERS, &registers)]);
-            notes.push((elf::NT_PRSTATUS, body));
+            let general = registers.to_bytes();
+            let size = status::REGISTERS + general.len() + status::TAIL;
+            let body = filled(size, &[(status::TID, &tid.to_le_bytes()), (status::REGISTERS, &general)]);
+            append_note(&mut bytes, elf::ELF_NOTE_CORE, elf::NT_PRSTATUS, &body);
+            if let Some((kind, body)) = registers.further_note() {
+                append_note(&mut bytes, elf::ELF_NOTE_LINUX, kind, &body);
+            }
         }
         let places = self.files.iter().flat_map(|(range, offset, _)| [range.start, range.end, *offset]);
         let mut files = of_words(&[self.files.len() as u64, 1].into_iter().chain(places).collect::<Vec<_>>());
         files.extend(self.files.iter().flat_map(|(.., path)| [path.as_os_str().as_bytes(), &[0]].concat()));
-        notes.extend([(elf::NT_AUXV, of_words(&self.auxiliary)), (elf::NT_FILE, files)]);
-        let mut bytes = Vec::new();
-        for (kind, body) in notes {
-            append_note(&mut bytes, elf::ELF_NOTE_CORE, kind, &body);
-        }
+        append_note(&mut bytes, elf::ELF_NOTE_CORE, elf::NT_AUXV, &of_words(&self.auxiliary));
+        append_note(&mut bytes, elf::ELF_NOTE_CORE, elf::NT_FILE, &files);
         if let Some(withheld) = self.withheld {
             append_note(&mut bytes, OURS, WITHHELD, &withheld.to_le_bytes());
         }

@@ -22,6 +22,9 @@ fn watching(address: u64) -> perf::perf_event_attr {
 
 impl Watchpoint {
     pub fn open(tid: i32, address: u64) -> io::Result<Self> {
+        if let Some(reason) = crate::arch::WATCHPOINT_REFUSAL {
+            return Err(io::Error::new(io::ErrorKind::Unsupported, reason));
+        }
         Ok(Self { ring: PerfRing::of(PerfEvent::open(watching(address), tid, None)?, RING_BYTES)? })
     }
 

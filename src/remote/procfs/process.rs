@@ -200,8 +200,11 @@ impl Process {
 
     /// Whether the processor checks its return addresses against a second stack.
     pub fn has_shadow_stack(&self) -> bool {
-        let (key, feature) = arch::SHADOW_STACK_STATUS;
-        self.status().is_ok_and(|status| status.get(key).contains(feature))
+        let capabilities = crate::remote::subject::auxiliary_entry(&self.auxiliary_vector(), libc::AT_HWCAP);
+        let Some(sign) = arch::shadow_stack_sign(capabilities.unwrap_or(0)) else { return false };
+        let text = self.read_file(sign.file).unwrap_or_default();
+        let has_word = |rest: &str| rest.split_whitespace().any(|word| word == sign.word);
+        String::from_utf8_lossy(&text).lines().filter_map(|line| line.strip_prefix(sign.key)).any(has_word)
     }
 
     /// The page faults of all its threads together.
@@ -289,7 +292,7 @@ impl Process {
 impl Memory for Process {
     // Not `process_vm_readv`: it pins pages, which un-shares what `fork` shared.
     fn read_some(&self, at: u64, into: &mut [u8]) -> usize {
-        self.memory.read_at(into, at).unwrap_or(0)
+        self.memory.read_at(into, Architecture::HOST.untagged(at)).unwrap_or(0)
     }
 }
 

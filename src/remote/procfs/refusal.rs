@@ -23,7 +23,7 @@ pub enum Refusal {
     Gvisor,
     #[error("it is a kernel thread, which has no memory of its own\nGive the PID of a program.")]
     KernelThread,
-    #[error("it is a 32-bit program\nmemattach records only 64-bit x86-64 programs; use a 64-bit build.")]
+    #[error("it is a 32-bit program\nmemattach records only 64-bit programs; use a 64-bit build.")]
     Not64Bit,
     #[error("that is memattach itself\nGive the PID of the program to record.")]
     Ourselves,

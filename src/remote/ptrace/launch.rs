@@ -77,9 +77,16 @@ pub fn follow(pid: i32, release: impl FnOnce()) -> Option<Thread> {
                     && registers.thread_pointer() != 0
                     && is_past_loader(pid, call, registers.pc()) =>
             {
-                // The call is put off, so that the thread can be paused as any other: between two instructions.
+                // The thread is to be paused as any other: between two instructions. Where its call cannot be put
+                // off, that comes after the call, which must then be none that a stop could end early.
+                let put_off = registers.with_call_put_off();
+                if put_off.is_none() && thread.call().may_end_early() {
+                    return None;
+                }
                 ptrace::interrupt(tid).ok()?;
-                thread.set_registers(registers.with_call_put_off()).ok()?;
+                if let Some(registers) = put_off {
+                    thread.set_registers(registers).ok()?;
+                }
                 ptrace::cont(tid, None).ok()?;
                 is_ready = true;
                 std::mem::forget(thread);

@@ -55,7 +55,7 @@ const REPEATABLE_IF_UNBEGUN: [i64; 18] = [
     SYS_sendto,
     SYS_sendmsg,
     SYS_sendmmsg,
-    SYS_sendfile,
+    system_calls::SENDFILE,
     SYS_splice,
     SYS_connect,
     SYS_io_getevents,
@@ -111,6 +111,11 @@ impl SystemCall {
         drains_a_terminal || is_repeatable_wait(self.number) || REPEATABLE_IF_UNBEGUN.contains(&self.number)
     }
 
+    /// Whether a stop that is already on its way could make it fail, or move less than it would.
+    pub fn may_end_early(&self) -> bool {
+        is_repeatable_wait(self.number) || matches!(self.effect_of_a_stop(), Effect::CutShort(_))
+    }
+
     /// The `MSG_` flags of a call on a socket.
     pub fn socket_flags(&self) -> i32 {
         match self.number {
@@ -142,7 +147,8 @@ impl SystemCall {
                 self.socket_flags() & MSG_WAITALL != 0 && !self.protocol().starts_with("UDP"),
                 "receiving a whole buffer (MSG_WAITALL)",
             ),
-            SYS_sendfile | SYS_splice => match self.descriptor(if self.number == SYS_splice { 2 } else { 0 }) {
+            system_calls::SENDFILE | SYS_splice => match self.descriptor(if self.number == SYS_splice { 2 } else { 0 })
+            {
                 Pipe => Effect::Harmless,
                 Socket | Terminal => Effect::CutShort("sending a file or a pipe's content"),
                 Generator | Device | File => Effect::Unknown,

@@ -6,7 +6,8 @@
 
 use super::calls::{Descriptor, SystemCall};
 use super::thread::Thread;
-use crate::arch::completion::{self, CODE, FurtherCall, SIZE};
+use crate::arch::completion::{self, CODE, SIZE};
+use crate::arch::{FurtherCall, OtherRegisters, system_calls};
 use crate::remote::memory::words;
 use crate::remote::{Memory, Process};
 use anyhow::{Context, Result, ensure};
@@ -54,8 +55,9 @@ pub fn complete(process: &Process, thread: &mut Thread) -> Result<()> {
         return thread.repeat_call();
     }
 
+    let others = OtherRegisters::read(thread.tid).map_err(anyhow::Error::msg)?;
     let code_at = install_code(process)?;
-    let (registers, stack) = completion::entry(&stopped, code_at, &parts, &scratch);
+    let (registers, stack) = completion::entry(&stopped, &others, code_at, &parts, &scratch);
     process.write(registers.sp(), &stack)?;
     thread.set_registers(registers)
 }
@@ -65,7 +67,7 @@ fn buffers_of(number: i64) -> Option<Buffers> {
     match number {
         SYS_read | SYS_write | SYS_sendto | SYS_recvfrom => Some(Buffers::One { address: 1, length: 2 }),
         SYS_getrandom => Some(Buffers::One { address: 0, length: 1 }),
-        SYS_sendfile => Some(Buffers::InFile { length: 3 }),
+        system_calls::SENDFILE => Some(Buffers::InFile { length: 3 }),
         SYS_copy_file_range => Some(Buffers::InFile { length: 4 }),
         SYS_readv | SYS_writev | SYS_pwritev2 => Some(Buffers::Vector),
         SYS_sendmsg | SYS_recvmsg => Some(Buffers::Message),
@@ -81,7 +83,7 @@ fn moves_everything(call: &SystemCall) -> bool {
     match call.number {
         SYS_getrandom | SYS_copy_file_range => true,
         SYS_read | SYS_readv => call.descriptor(0) == Generator,
-        SYS_sendfile => call.descriptor(0) != Pipe && call.is_blocking(),
+        system_calls::SENDFILE => call.descriptor(0) != Pipe && call.is_blocking(),
         // On other sockets the rest would be the next message.
         SYS_recvfrom | SYS_recvmsg => {
             flags & (MSG_WAITALL | MSG_OOB | MSG_ERRQUEUE) == MSG_WAITALL

@@ -107,10 +107,10 @@ fn hold<T: Send>(
             let mut stragglers = Vec::new();
             let gathered = gather(process, only, &mut obstacles, &mut threads, &mut stragglers);
             let result = gathered.and_then(|()| work(&mut threads));
-            threads.extend(collect_stragglers(process, &mut stragglers));
+            threads.extend(collect_stragglers(process, &obstacles, &mut stragglers));
             while !stragglers.is_empty() && held.elapsed() < GATHERING_ON_BUSY_MACHINE {
                 sys::pause_briefly();
-                threads.extend(collect_stragglers(process, &mut stragglers));
+                threads.extend(collect_stragglers(process, &obstacles, &mut stragglers));
             }
             if stragglers.is_empty() {
                 release_when_tracer_ends(threads);
@@ -118,7 +118,7 @@ fn hold<T: Send>(
             } else {
                 release_now(threads);
                 pause = held.elapsed();
-                await_stragglers(process, stragglers);
+                await_stragglers(process, &obstacles, stragglers);
             }
             result
         });
@@ -178,13 +178,13 @@ fn release_now(mut threads: Vec<Thread>) {
 }
 
 /// Returns the stragglers that have stopped by now, and keeps on the list those that still will.
-fn collect_stragglers(process: &Process, stragglers: &mut Vec<Pid>) -> Vec<Thread> {
+fn collect_stragglers(process: &Process, obstacles: &Obstacles, stragglers: &mut Vec<Pid>) -> Vec<Thread> {
     let mut stopped = Vec::new();
     stragglers.retain(|&tid| {
         // In this order, since a thread that stops meanwhile is no longer running.
         let is_on_its_way = process.is_running(tid.as_raw()) || is_in_repeatable_call(tid);
         let Some(stop) = sys::poll_stop(tid) else { return is_on_its_way };
-        stopped.extend(adopt(process, tid, stop));
+        stopped.extend(adopt(process, obstacles, tid, stop));
         false
     });
     stopped
@@ -192,10 +192,10 @@ fn collect_stragglers(process: &Process, stragglers: &mut Vec<Pid>) -> Vec<Threa
 
 /// On a busy machine, an interrupted thread may stop only after we have given up. If it were let go without repair,
 /// its system call would fail with `EINTR`.
-fn await_stragglers(process: &Process, mut stragglers: Vec<Pid>) {
+fn await_stragglers(process: &Process, obstacles: &Obstacles, mut stragglers: Vec<Pid>) {
     let deadline = Instant::now() + STRAGGLING;
     while !stragglers.is_empty() && Instant::now() < deadline {
-        release_now(collect_stragglers(process, &mut stragglers));
+        release_now(collect_stragglers(process, obstacles, &mut stragglers));
         sys::pause_briefly();
     }
 }
@@ -233,7 +233,7 @@ fn gather(
             let before = stragglers.len();
             stragglers.retain(|&tid| {
                 let Some(stop) = sys::poll_stop(tid) else { return true };
-                stopped.extend(adopt(process, tid, stop));
+                stopped.extend(adopt(process, obstacles, tid, stop));
                 false
             });
             if stragglers.len() == before {
@@ -288,13 +288,14 @@ fn seize(process: &Process, tid: i32) -> Result<Option<Pid>> {
     }
 }
 
-fn adopt(process: &Process, tid: Pid, stop: Stop) -> Option<Thread> {
+fn adopt(process: &Process, obstacles: &Obstacles, tid: Pid, stop: Stop) -> Option<Thread> {
     let signal = match stop {
         Stop::Gone => return None,
         Stop::Signal(signal) => signal,
         Stop::Paused | Stop::SystemCall | Stop::Exec => 0,
     };
     let mut thread = Thread::stopped(tid, signal).ok()?;
+    thread.recover_ended_call(process, obstacles.last_wait(tid.as_raw()));
     // If that fails, its call returns as after a signal. It is stopped all the same, and must be held with the others.
     let _ = hide_interruption(process, &mut thread);
     Some(thread)

@@ -2,7 +2,7 @@
 
 use super::activity::Activity;
 use super::calls::Effect;
-use crate::arch::system_calls;
+use crate::arch::{Wait, system_calls};
 use crate::remote::Process;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::time::{Duration, Instant};
@@ -26,6 +26,8 @@ pub struct Obstacles<'a> {
     began: Instant,
     /// When each thread was last seen blocked.
     seen: FxHashMap<i32, Instant>,
+    /// Where each thread waited at the last look, if it did.
+    waits: FxHashMap<i32, Wait>,
     /// The threads that were asked to stop, and stayed in the kernel.
     unresponsive: FxHashSet<i32>,
     last: Option<Blocked>,
@@ -39,6 +41,7 @@ impl<'a> Obstacles<'a> {
             process,
             began: Instant::now(),
             seen: FxHashMap::default(),
+            waits: FxHashMap::default(),
             unresponsive: FxHashSet::default(),
             last: None,
             logs: false,
@@ -49,10 +52,16 @@ impl<'a> Obstacles<'a> {
         self.unresponsive.insert(tid);
     }
 
+    pub(super) fn last_wait(&self, tid: i32) -> Option<Wait> {
+        self.waits.get(&tid).copied()
+    }
+
     /// One look at one thread.
     pub fn check(&mut self, tid: i32) -> Result<Activity, Blocked> {
         let activity = Activity::of(tid);
-        let Activity::Waiting { call, .. } = activity else { return Ok(activity) };
+        self.waits.remove(&tid);
+        let Activity::Waiting { call, sp, pc } = activity else { return Ok(activity) };
+        self.waits.insert(tid, Wait { sp, pc });
         let effect = call.map_or(Effect::Unknown, |call| call.effect_of_a_stop());
         if effect == Effect::Harmless {
             return Ok(activity);

@@ -2,8 +2,8 @@
 
 use super::activity::Activity;
 use super::calls::SystemCall;
-use crate::arch::system_calls::{ERESTART_RESTARTBLOCK, ERESTARTNOHAND, ERESTARTSYS};
-use crate::arch::{ThreadRegisters, ThreadState, signal_frames};
+use crate::arch::restart_codes::{ERESTART_RESTARTBLOCK, ERESTARTSYS};
+use crate::arch::{ThreadRegisters, ThreadState, Wait, signal_frames};
 use crate::remote::memory::Snapshot;
 use crate::remote::{Memory, Process};
 use crate::sys;
@@ -49,10 +49,22 @@ impl Thread {
         self.registers
     }
 
+    /// For after it has been let run for a step.
+    pub fn reread_registers(&mut self) -> nix::Result<()> {
+        self.registers = ThreadRegisters::read(self.tid)?;
+        Ok(())
+    }
+
     pub fn set_registers(&mut self, registers: ThreadRegisters) -> Result<()> {
         registers.write(self.tid).context("cannot set a thread's registers")?;
         self.registers = registers;
         Ok(())
+    }
+
+    /// Finds out about the call that the stop has ended, where the registers do not tell.
+    /// `last_wait` is where the thread was last seen waiting since it was seized.
+    pub(super) fn recover_ended_call(&mut self, memory: &impl Memory, last_wait: Option<Wait>) {
+        self.registers = self.registers.with_ended_call(self.tid, memory, self.signal, last_wait);
     }
 
     /// What is needed to read its stacks.
@@ -86,10 +98,10 @@ impl Thread {
 
     /// Has the interrupted system call made again, with its whole timeout.
     pub fn repeat_call(&mut self) -> Result<()> {
-        self.set_registers(self.registers().with_call_result(ERESTARTNOHAND))
+        self.set_registers(self.registers().with_call_repeated())
     }
 
-    pub(super) fn call(&self) -> SystemCall {
+    pub(in crate::remote::ptrace) fn call(&self) -> SystemCall {
         SystemCall::of(self.tid.as_raw(), &self.registers())
     }
 }

@@ -1,0 +1,41 @@
+//! The plain data that every processor's folder takes or returns.
+
+/// The state that a signal has interrupted.
+pub struct SignalFrame {
+    pub sp: u64,
+    pub pc: u64,
+    /// Where `pc` is stored.
+    pub pc_slot: u64,
+}
+
+/// Where a thread waits in the kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Wait {
+    pub sp: u64,
+    pub pc: u64,
+}
+
+/// One more system call, with the same number as the one that was cut short.
+pub struct FurtherCall {
+    pub arguments: [u64; 6],
+    /// How many bytes it is to move.
+    pub length: u64,
+}
+
+/// What the instruction that set off a watchpoint has written.
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Store {
+    /// It writes the constant 1, as only the making of an object does.
+    Initialises,
+    Sets(u32),
+    Adds(i32),
+    Unknown,
+}
+
+/// A word on a line of a file in `/proc/PID`.
+pub struct ProcessLine {
+    pub file: &'static str,
+    pub key: &'static str,
+    pub word: &'static str,
+}
