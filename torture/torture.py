@@ -6,6 +6,7 @@ import argparse
 import itertools
 import json
 import os
+import platform
 import random
 import select
 import signal
@@ -24,6 +25,7 @@ ALLOCATORS = ["libjemalloc.so.2", "libtcmalloc_minimal.so.4"]
 TRANSFERS = ["write", "writev", "terminal", "send", "sendmsg", "sendfile", "recv", "recvmsg"]
 BLOCKED_TRANSFERS = list(itertools.product(TRANSFERS, ["slow", "bursts"]))
 RUNNING_TRANSFERS = list(itertools.product([*TRANSFERS, "zero", "getrandom"], ["fast"]))
+RESTART_SYSCALL = {"x86_64": 219, "aarch64": 128}
 SIGNAL_STATE = ("SigIgn", "SigCgt", "TracerPid")
 # From src/probe/layout.rs: the queue's words in the channel's header, and its tables.
 SETTINGS_OFFSET, SETTINGS_SIZE = 1064, 56
@@ -76,6 +78,12 @@ class Victim:
         self.tell()
         return found
 
+    def await_call(self) -> int:
+        """The number of the system call that its main thread comes to wait in."""
+        while (call := (self.folder / "syscall").read_text().split()[0]) == "running":
+            os.sched_yield()
+        return int(call)
+
     def states(self) -> set[str]:
         return {(task / "stat").read_text().rsplit(")")[-1].split()[0] for task in (self.folder / "task").iterdir()}
 
@@ -91,7 +99,8 @@ class Torture:
     def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
         self.options, self.scratch, self.random = options, scratch, random.Random(options.seed)
         shared = ["-shared"]
-        programs = [("victim.cpp", []), ("transfers.c", ["-lutil"]), ("library.c", shared), ("die_at_step.c", shared)]
+        programs = [("victim.cpp", []), ("transfers.c", ["-lutil"]), ("lone_thread.c", [])]
+        programs += [("library.c", shared), ("die_at_step.c", shared)]
         for source, flags in programs:
             compiler = "c++" if source.endswith(".cpp") else "cc"
             output = scratch / Path(source).stem
@@ -170,6 +179,26 @@ class Torture:
                 break
         assert step > 40, "the steps were not counted"
         return f"one in {self.options.stride} of about {step} steps; epoll_wait returned EINTR {strays} times"
+
+    def lone_thread(self) -> str:
+        """Other victims have sleeping threads to borrow. This one is borrowed in the middle of its work, or of a wait."""
+        killer, restart_syscall = str(self.scratch / "die_at_step"), RESTART_SYSCALL[platform.machine()]
+        for mode in ("busy", "asleep"):
+            survivals = 0
+            for step in itertools.count(self.random.randrange(self.options.stride) + 1, self.options.stride):
+                with Victim([self.scratch / "lone_thread", mode]) as victim:
+                    recorder = self.start(victim, 0.02, "--no-account", LD_PRELOAD=killer, DIE_AT_STEP=str(step))
+                    recorder.communicate()
+                    survivals += recorder.returncode == 0
+                    self.finish(self.start(victim, 0.02, "--no-account"))
+                    if mode == "busy":
+                        victim.check()
+                    else:
+                        # Any other call would have begun its hour anew.
+                        assert victim.await_call() == restart_syscall and not victim.has_spoken(), f"step {step}"
+                if survivals >= 3:
+                    break
+        return f"one in {self.options.stride} of about {step} steps, while it computed and while it slept"
 
     def interrupt_transfers(self, victims: list[tuple[str, str]], count: int, kills: bool) -> tuple[int, int, int]:
         """Returns the number of attaches, of those that planted probes, and of calls that came back short."""
@@ -338,7 +367,7 @@ class Torture:
 
 def main() -> None:
     trials = ["cycles", "random_kills", "stepwise_kills", "stopped_recorder", "stopped_victim", "large_victim"]
-    trials += ["transfer_cycles", "transfer_kills", "queued_samples", "training"]
+    trials += ["lone_thread", "transfer_cycles", "transfer_kills", "queued_samples", "training"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("memattach", type=Path)
     parser.add_argument("--trials", nargs="+", choices=trials, default=trials)

@@ -36,6 +36,8 @@ static void require(bool holds, const char *reason) {
     _exit(1);
 }
 
+#include "registers.h"
+
 static double now() {
     timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
@@ -83,35 +85,7 @@ static void map_pages() {
     require(mmap(nullptr, 1 << 20, PROT_READ, MAP_PRIVATE, -1, 0) == MAP_FAILED && errno == EBADF, "errno of mmap");
 }
 
-static void keep_registers() {
-    static volatile double step = 0.25;
-    double sum = 0, each = step;
-    for (int i = 0; i < 100000; i++) sum += each;
-    require(sum == 25000, "vector registers");
-    // The carry flag, scratch registers and the red zone must all survive being borrowed.
-    long rounds = 100000, damage;
-#ifdef __aarch64__
-    asm volatile(".irp n, 0, 1, 2, 3, 4, 5, 8, 9, 10, 11, 16, 17; mov x\\n, #\\n + 1; .endr; cmp xzr, xzr\n"
-                 "1: sub %1, %1, #1; cbnz %1, 1b\n"
-                 "mov %0, #-99; adc %0, %0, xzr\n"
-                 ".irp n, 0, 1, 2, 3, 4, 5, 8, 9, 10, 11, 16, 17; add %0, %0, x\\n; .endr"
-                 : "=&r"(damage), "+r"(rounds)
-                 :
-                 : "x0", "x1", "x2", "x3", "x4", "x5", "x8", "x9", "x10", "x11", "x16", "x17", "cc");
-#else
-    asm volatile("lea -256(%%rsp), %%rsp; movq $77, -8(%%rsp); movq $78, -128(%%rsp)\n"
-                 "mov $1, %%r8d; mov $2, %%r9d; mov $3, %%r10d; mov $4, %%r11d; mov $5, %%esi; mov $6, %%edi\n"
-                 "mov $7, %%edx; mov $8, %%ebx; mov $-192, %%rax; stc\n"
-                 "1: dec %%rcx; jnz 1b\n"
-                 "adc %%r8, %%rax; add %%r9, %%rax; add %%r10, %%rax; add %%r11, %%rax; add %%rsi, %%rax\n"
-                 "add %%rdi, %%rax; add %%rdx, %%rax; add %%rbx, %%rax; add -8(%%rsp), %%rax; add -128(%%rsp), %%rax\n"
-                 "lea 256(%%rsp), %%rsp"
-                 : "=&a"(damage), "+c"(rounds)
-                 :
-                 : "r8", "r9", "r10", "r11", "rsi", "rdi", "rdx", "rbx", "cc", "memory");
-#endif
-    require(damage == 0, "registers, flags or red zone");
-}
+static void compute() { keep_registers(100000); }
 
 static void allocate_once() {
     void *volatile block = malloc(100000);
@@ -209,7 +183,7 @@ static struct Worker {
     std::atomic<long> steps;
 } workers[] = {
     {churn_heap, true, 0},     {churn_heap, true, 0},         {spin_in_allocator, true, 0}, {map_pages, true, 0},
-    {keep_registers, true, 0}, {throw_through_new, true, 0},  {start_thread, true, 0},      {fork_child, true, 0},
+    {compute, true, 0},        {throw_through_new, true, 0},  {start_thread, true, 0},      {fork_child, true, 0},
     {vfork_and_exec, true, 0}, {load_library, true, 0},       {sleep_undisturbed, false, 0}, {wait_on_futex, false, 0},
     {wait_in_epoll, false, 0}, {wait_with_other_mask, false, 0}, {write_pipe, false, 0},    {read_pipe, false, 0},
 };

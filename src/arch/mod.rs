@@ -24,7 +24,7 @@ pub use frame_registers::{FrameRegisters, SignalTrampoline, ThreadState, UnwindC
 pub use page_size::{PageSize, SMALLEST_PAGE};
 /// The probes' machine code, which follows `probe/layout.rs`.
 pub use probe_text::PROBE_TEXT;
-pub use shared_types::{FurtherCall, ProcessLine, SignalFrame, Store, Wait};
+pub use shared_types::{BootstrapEntry, FurtherCall, ProcessLine, SignalFrame, Store, Wait};
 
 use crate::remote::Memory;
 use object::elf;

@@ -15,6 +15,15 @@ pub struct Wait {
     pub pc: u64,
 }
 
+/// How to send a stopped thread into the bootstrap's code.
+pub struct BootstrapEntry<Registers> {
+    /// To be written at the new stack pointer, before the registers are set.
+    pub stack: Vec<u8>,
+    pub registers: Registers,
+    /// Where the first call's number belongs. Until it is written there, the thread skips all calls.
+    pub first_call_at: u64,
+}
+
 /// One more system call, with the same number as the one that was cut short.
 pub struct FurtherCall {
     pub arguments: [u64; 6],

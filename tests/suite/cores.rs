@@ -132,8 +132,7 @@ fn another_build_is_never_used_and_the_right_one_can_be_given() {
     let path = gcore(&Program::native(&built.path), folder);
     let has_main = |capture: &Capture| functions(&capture.process()["threads"][0], false).contains(&"main".into());
     let (moved, sysroot) = (folder.join("moved"), folder.join("sysroot"));
-    let copy =
-        "mkdir \"$0\" && cp -L --parents \"$1\" /usr/lib/x86_64-linux-gnu/{libc.so.6,ld-linux-x86-64.so.2} \"$0\"";
+    let copy = "mkdir \"$0\" && cp -L --parents \"$1\" /usr/lib/$HOSTTYPE-linux-gnu/{libc.so.6,ld-linux-*} \"$0\"";
     run(Command::new("bash").args(["-c", copy]).arg(&sysroot).arg(&built.path));
     fs::rename(&built.path, &moved).unwrap();
     assert!(open(&path, &[]).warnings().contains("were not found"));
@@ -180,9 +179,9 @@ fn what_is_no_core_of_ours_is_refused() {
     assert!(refused(Path::new("/usr")).contains("/usr is a folder"));
     assert!(refused(Path::new("missing")).contains("cannot open missing"));
     let mut header = fs::read("/bin/sh").unwrap();
-    header[16..20].copy_from_slice(&[4, 0, 183, 0]);
+    header[16..20].copy_from_slice(&[4, 0, 40, 0]);
     fs::write(folder.path().join("arm"), header).unwrap();
-    assert!(refused(Path::new("arm")).contains("ARM64"));
+    assert!(refused(Path::new("arm")).contains("32-bit Arm"));
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
 }
 

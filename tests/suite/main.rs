@@ -3,6 +3,7 @@
 mod account;
 mod allocator_heaps;
 mod allocators;
+mod arm;
 mod bad_input;
 mod blind_spots;
 mod causes;

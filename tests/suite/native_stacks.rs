@@ -27,7 +27,8 @@ fn gdb_stack(built: &Built, order: &str) -> Vec<Value> {
 #[test]
 #[ignore = "needs scripts/test"]
 fn stacks_equal_gdbs() {
-    for flags in [&[][..], &["-O0"], &["-gdwarf-4", "-gz", "-fcf-protection"]] {
+    let protection = if cfg!(target_arch = "aarch64") { "-mbranch-protection=standard" } else { "-fcf-protection" };
+    for flags in [&[][..], &["-O0"], &["-gdwarf-4", "-gz", protection]] {
         let built = compile("stacks.cpp", flags);
         for order in ["plain", "thread", "signal", "alternate"] {
             let (ours, gdbs) = (our_stack(&built.path, order), gdb_stack(&built, order));

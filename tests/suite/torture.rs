@@ -24,6 +24,7 @@ trials!(
     stopped_recorder,
     stopped_victim,
     large_victim,
+    lone_thread,
     transfer_cycles,
     transfer_kills,
     queued_samples,

@@ -4,6 +4,7 @@
 use super::other_registers::{OtherRegisters, SIGNAL_MASK};
 use super::thread_registers::{CALL_NUMBER, SP, ThreadRegisters};
 use super::unwinding::SIGNAL_FRAME_REGISTERS;
+use crate::arch::BootstrapEntry;
 
 const SIZE: usize = 160;
 const NAME_SIZE: usize = 16;
@@ -31,15 +32,6 @@ unsafe extern "C" {
     pub safe static CODE: [u8; SIZE];
 }
 
-/// How to send a stopped thread into [`CODE`].
-pub struct Entry {
-    /// To be written at the new stack pointer, before the registers are set.
-    pub stack: Vec<u8>,
-    pub registers: ThreadRegisters,
-    /// Where the first call's number belongs. Until it is written there, the thread skips all calls.
-    pub first_call_at: u64,
-}
-
 /// Each of `calls` is a call's number, its first four arguments and its sixth. The fifth is the new file's descriptor.
 pub fn entry(
     stopped: &ThreadRegisters,
@@ -47,7 +39,7 @@ pub fn entry(
     code_at: u64,
     file_name: &str,
     calls: &[[u64; 6]],
-) -> Entry {
+) -> BootstrapEntry<ThreadRegisters> {
     const END_OF_CALLS: u64 = 0;
     const ALL_SIGNALS: u64 = u64::MAX;
 
@@ -79,5 +71,5 @@ pub fn entry(
         (SP, sp),
     ];
     let registers = changes.into_iter().fold(stopped.with_pc(code_at), |all, (which, value)| all.with(which, value));
-    Entry { stack, registers, first_call_at }
+    BootstrapEntry { stack, registers, first_call_at }
 }

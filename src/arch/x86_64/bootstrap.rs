@@ -4,6 +4,7 @@
 use super::other_registers::OtherRegisters;
 use super::thread_registers::{NO_CALL, ThreadRegisters};
 use super::unwinding::RED_ZONE;
+use crate::arch::BootstrapEntry;
 use libc::user_regs_struct;
 
 const SIZE: usize = 128;
@@ -28,15 +29,6 @@ unsafe extern "C" {
     pub safe static CODE: [u8; SIZE];
 }
 
-/// How to send a stopped thread into [`CODE`].
-pub struct Entry {
-    /// To be written at the new stack pointer, before the registers are set.
-    pub stack: Vec<u8>,
-    pub registers: ThreadRegisters,
-    /// Where the first call's number belongs. Until it is written there, the thread skips all calls.
-    pub first_call_at: u64,
-}
-
 /// Each of `calls` is a call's number, its first four arguments and its sixth. The fifth is the new file's descriptor.
 pub fn entry(
     stopped: &ThreadRegisters,
@@ -44,7 +36,7 @@ pub fn entry(
     code_at: u64,
     file_name: &str,
     calls: &[[u64; 6]],
-) -> Entry {
+) -> BootstrapEntry<ThreadRegisters> {
     const END_OF_CALLS: u64 = 0;
     const ALL_SIGNALS: u64 = u64::MAX;
     const ROOM_FOR_OLD_MASK: u64 = 0;
@@ -77,5 +69,5 @@ pub fn entry(
         r10: SIGNAL_MASK_SIZE,
         ..stopped.0
     });
-    Entry { stack, registers, first_call_at: rsp.wrapping_add(NAME_SIZE as u64) }
+    BootstrapEntry { stack, registers, first_call_at: rsp.wrapping_add(NAME_SIZE as u64) }
 }

@@ -5,12 +5,14 @@ mod holds;
 mod mapping_changes;
 mod queue;
 mod ring;
+mod stream;
 mod watched;
 
 pub use device_events::{DeviceEvent, DeviceEvents, DeviceOp};
 pub use holds::Hold;
 pub use mapping_changes::{MappingChange, MappingChanges};
 pub use queue::{FrameChain, Permit, Queue, QueuedSample};
+pub use stream::SampleStream;
 pub use watched::{FreedList, TableEntry, Watched};
 
 use super::ProbeKind;
@@ -39,52 +41,6 @@ pub struct Channel {
     /// The address of the private state in the target, or 0 where no probes are planted.
     state: u64,
     token: u64,
-}
-
-/// One thread's requests of one size class, which share a countdown. Now and then two threads share a stream.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct SampleStream(pub u16);
-
-impl SampleStream {
-    pub const COUNT: usize = ((state::SIZE - state::ROWS) / 8) as usize;
-    pub const SMALLEST_LARGE_BLOCK: u64 = 4096;
-    /// A countdown that runs out at once.
-    pub const NEXT_BLOCK: u64 = 1;
-
-    /// Whether it counts what pymalloc hands out.
-    pub fn is_of_small_objects(self) -> bool {
-        u64::from(self.0) % state::COLUMNS == state::PYTHON_COLUMN
-    }
-
-    /// Whether it counts small Python objects, or heap blocks below 1 KiB.
-    pub fn is_of_small_blocks(self) -> bool {
-        self.is_of_small_objects() || self.has_heap_blocks_of(1, 1)
-    }
-
-    /// Whether it counts heap blocks of any size between these two.
-    pub fn has_heap_blocks_of(self, smallest: u64, largest: u64) -> bool {
-        (Self::heap_column(smallest)..=Self::heap_column(largest)).contains(&(u64::from(self.0) % state::COLUMNS))
-    }
-
-    fn heap_column(size: u64) -> u64 {
-        (u64::from(size.max(512).ilog(4)) - 4).min(state::LAST_HEAP_COLUMN)
-    }
-
-    /// The streams in its row that count heap blocks of `SMALLEST_LARGE_BLOCK` or more.
-    pub fn of_large_blocks_in_same_thread(self) -> impl Iterator<Item = Self> {
-        let row = u64::from(self.0) - u64::from(self.0) % state::COLUMNS;
-        (Self::heap_column(Self::SMALLEST_LARGE_BLOCK)..=state::LAST_HEAP_COLUMN).map(move |it| Self((row + it) as u16))
-    }
-
-    /// All the streams in its row.
-    pub fn of_same_thread(self) -> impl Iterator<Item = Self> {
-        let row = self.0 - self.0 % state::COLUMNS as u16;
-        (row..row + state::IN_ARENA_COLUMN as u16).map(Self)
-    }
-
-    pub fn all() -> impl Iterator<Item = Self> {
-        (0..Self::COUNT as u16).filter(|&index| u64::from(index) % state::COLUMNS != state::IN_ARENA_COLUMN).map(Self)
-    }
 }
 
 #[derive(Clone, Copy)]
@@ -355,28 +311,31 @@ mod tests {
     use proptest::prelude::*;
 
     proptest! {
-            #![proptest_config(crate::testing::seeded())]
+        #![proptest_config(crate::testing::seeded())]
 
-            #[test]
-            fn a_scribbled_channel_frees_nothing_that_was_not_watched(
-                scribbles in prop::collection::vec((prop_oneof![0..0x220u64, LINKS / 8..LINKS / 8 + 4], prop_oneof![0..9u64, any::<u64>()]), 0..400),
-            ) {
-                let file = tempfile::tempfile().unwrap();
-                file.set_len(SIZE).unwrap();
-                let channel = Channel::new(file, 0x1000).unwrap();
-                let mut watched = Watched::new(&channel);
-                prop_assert!(watched.insert(0x7000_0010, "block"));
-                for (word, value) in scribbles {
-    channel.words.u64(word * 8).store(value, SeqCst);
-    }
-                for mailbox in channel.waiting() {
-    let _ = channel.read(mailbox);
-    }
-                prop_assert!(MappingChanges::new(&channel).take().len() as u64 <= CHANGE_SLOTS);
-                prop_assert!(DeviceEvents::new(&channel).take().unwrap_or_default().len() as u64 <= DEVICE_SLOTS);
-                let list = watched.newly_freed();
-                prop_assert!(watched.take_freed(list).is_empty());
-                prop_assert_eq!(watched.remove(0x7000_0010), Some("block"));
+        #[test]
+        fn a_scribbled_channel_frees_nothing_that_was_not_watched(
+            scribbles in prop::collection::vec(
+                (prop_oneof![0..0x220u64, LINKS / 8..LINKS / 8 + 4], prop_oneof![0..9u64, any::<u64>()]),
+                0..400,
+            ),
+        ) {
+            let file = tempfile::tempfile().unwrap();
+            file.set_len(SIZE).unwrap();
+            let channel = Channel::new(file, 0x1000).unwrap();
+            let mut watched = Watched::new(&channel);
+            prop_assert!(watched.insert(0x7000_0010, "block"));
+            for (word, value) in scribbles {
+                channel.words.u64(word * 8).store(value, SeqCst);
             }
+            for mailbox in channel.waiting() {
+                let _ = channel.read(mailbox);
+            }
+            prop_assert!(MappingChanges::new(&channel).take().len() as u64 <= CHANGE_SLOTS);
+            prop_assert!(DeviceEvents::new(&channel).take().unwrap_or_default().len() as u64 <= DEVICE_SLOTS);
+            let list = watched.newly_freed();
+            prop_assert!(watched.take_freed(list).is_empty());
+            prop_assert_eq!(watched.remove(0x7000_0010), Some("block"));
         }
+    }
 }

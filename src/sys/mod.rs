@@ -1,9 +1,15 @@
 //! The system calls that no safe crate offers in the form we need.
 #![allow(unsafe_code)]
 
+mod cuda;
+mod tracing;
+
+pub use cuda::cuda_uuids;
+pub use tracing::*;
+
 use crate::common::locked;
 use nix::errno::Errno;
-use nix::sys::wait::{Id, WaitPidFlag, waitid};
+use nix::sys::wait::WaitPidFlag;
 use nix::unistd::Pid;
 use std::fs::File;
 use std::io;
@@ -11,56 +17,8 @@ use std::os::fd::FromRawFd;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicI32, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::AtomicU32;
 use std::time::Duration;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stop {
-    /// By our interrupt, or by job control.
-    Paused,
-    /// On entering or leaving a system call.
-    SystemCall,
-    /// About to take this signal.
-    Signal(i32),
-    /// It has just begun another program.
-    Exec,
-    Gone,
-}
-
-/// The command that `memattach run` has started.
-pub static OWN_CHILD: AtomicI32 = AtomicI32::new(0);
-
-/// The thread stays in its stop, and is reported again, until it is resumed.
-pub fn poll_stop(tid: Pid) -> Option<Stop> {
-    // A stop is only looked at. Consuming one for a signal would lose that signal if we were killed.
-    // nix fails on a real-time signal, so waiting and resuming go through libc.
-    let look = libc::WEXITED | libc::WSTOPPED | libc::WNOHANG | libc::WNOWAIT | libc::__WALL;
-    // SAFETY: all zeros is a valid `siginfo_t`, and is what the fields read as when there is nothing to report.
-    let (result, code, reported, status) = unsafe {
-        let mut info: libc::siginfo_t = std::mem::zeroed();
-        let result = libc::waitid(libc::P_PID, tid.as_raw() as u32, &mut info, look);
-        (result, info.si_code, info.si_pid(), info.si_status())
-    };
-    if result != 0 {
-        return Some(Stop::Gone);
-    }
-    if reported == 0 {
-        return None;
-    }
-    if !matches!(code, libc::CLD_TRAPPED | libc::CLD_STOPPED) {
-        // The end of a child of ours is for whoever started it to collect.
-        if OWN_CHILD.load(Relaxed) != tid.as_raw() {
-            let _ = waitid(Id::Pid(tid), WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::__WALL);
-        }
-        return Some(Stop::Gone);
-    }
-    Some(match status >> 8 {
-        libc::PTRACE_EVENT_STOP => Stop::Paused,
-        libc::PTRACE_EVENT_EXEC => Stop::Exec,
-        _ if status == libc::SIGTRAP | 0x80 => Stop::SystemCall,
-        _ => Stop::Signal(status),
-    })
-}
 
 /// `None` in the child. Only for a process that has one thread.
 pub fn fork() -> nix::Result<Option<Pid>> {
@@ -95,44 +53,6 @@ pub fn robust_list(tid: i32) -> u64 {
     // SAFETY: the kernel writes one word through each pointer.
     unsafe { libc::syscall(libc::SYS_get_robust_list, tid, &mut list, &mut length) };
     list
-}
-
-/// Fails only for a thread that has ended.
-pub fn detach(tid: Pid, signal: i32) {
-    // SAFETY: the request takes no pointers.
-    unsafe { libc::ptrace(libc::PTRACE_DETACH, tid.as_raw(), 0usize, signal as usize) };
-}
-
-pub fn resume_until_system_call(tid: Pid, signal: i32) -> nix::Result<()> {
-    // SAFETY: the request takes no pointers.
-    Errno::result(unsafe { libc::ptrace(libc::PTRACE_SYSCALL, tid.as_raw(), 0usize, signal as usize) }).map(drop)
-}
-
-/// Where the thread's restartable-sequence area is, if it has one and the kernel (5.13) tells.
-pub fn rseq_area(tid: Pid) -> Option<u64> {
-    const PTRACE_GET_RSEQ_CONFIGURATION: libc::c_uint = 0x420f;
-    let mut configuration = [0u64; 3];
-    let (size, pointer) = (size_of_val(&configuration), configuration.as_mut_ptr());
-    // SAFETY: the kernel writes at most `size` bytes at `pointer`.
-    let result = unsafe { libc::ptrace(PTRACE_GET_RSEQ_CONFIGURATION as _, tid.as_raw(), size, pointer) };
-    (result > 0 && configuration[0] != 0).then_some(configuration[0])
-}
-
-/// The filters of a stopped thread. Needs CAP_SYS_ADMIN, and no filter on ourselves.
-pub fn seccomp_filters(tid: Pid) -> nix::Result<Vec<Vec<libc::sock_filter>>> {
-    const PTRACE_SECCOMP_GET_FILTER: libc::c_uint = 0x420c;
-    let mut filters = Vec::new();
-    loop {
-        let mut filter = vec![libc::sock_filter { code: 0, jt: 0, jf: 0, k: 0 }; libc::BPF_MAXINSNS as usize];
-        // SAFETY: no filter is longer than this buffer.
-        let length =
-            unsafe { libc::ptrace(PTRACE_SECCOMP_GET_FILTER as _, tid.as_raw(), filters.len(), filter.as_mut_ptr()) };
-        match Errno::result(length) {
-            Err(Errno::ENOENT) => return Ok(filters),
-            length => filter.truncate(length? as usize),
-        }
-        filters.push(filter);
-    }
 }
 
 /// Returns when woken, when `word` is not `expected`, after `timeout`, or for no reason.
@@ -226,11 +146,6 @@ pub fn map_file(file: &File) -> io::Result<memmap2::Mmap> {
     unsafe { memmap2::Mmap::map(file) }
 }
 
-/// Between two polls of a traced thread, which may need this very processor to reach its stop.
-pub fn pause_briefly() {
-    std::thread::sleep(Duration::from_micros(10));
-}
-
 /// An extended attribute of up to 256 bytes.
 pub fn attribute(path: &std::path::Path, name: &std::ffi::CStr) -> nix::Result<Vec<u8>> {
     let mut value = vec![0; 256];
@@ -254,53 +169,11 @@ pub fn count_interruptions(signal: i32) -> io::Result<()> {
     unsafe { signal_hook::low_level::register(signal, action) }.map(drop)
 }
 
-/// The UUID of each device, in the order in which CUDA numbers them. The name without a version may be the toolkit's stub.
-pub fn cuda_uuids() -> Option<Vec<u128>> {
-    // SAFETY: the signatures are those of NVIDIA's `cuda.h`, each pointer is to a local of the type that it names there,
-    // and the library is never unloaded.
-    unsafe {
-        let driver = std::mem::ManuallyDrop::new(libloading::Library::new("libcuda.so.1").ok()?);
-        let start = driver.get::<unsafe extern "C" fn(u32) -> i32>(b"cuInit").ok()?;
-        let device_at = driver.get::<unsafe extern "C" fn(*mut i32, i32) -> i32>(b"cuDeviceGet").ok()?;
-        let uuid_of = driver.get::<unsafe extern "C" fn(*mut [u8; 16], i32) -> i32>(b"cuDeviceGetUuid").ok()?;
-        let uuid_at = |index: u8| {
-            let (mut device, mut uuid) = (0, [0; 16]);
-            (device_at(&mut device, index.into()) == 0 && uuid_of(&mut uuid, device) == 0)
-                .then(|| u128::from_be_bytes(uuid))
-        };
-        (start(0) == 0).then(|| (0..u8::MAX).map_while(uuid_at).collect())
-    }
-}
-
 /// Hands the memory that glibc keeps for us back to the kernel.
 pub fn give_back_freed_memory() {
     #[cfg(target_env = "gnu")]
     // SAFETY: the call takes no pointers.
     unsafe {
         libc::malloc_trim(0);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use nix::sys::signal::{Signal, kill};
-
-    #[test]
-    fn a_signal_is_not_lost_when_the_tracer_ends_in_its_stop() {
-        let mut child = std::process::Command::new("sleep").arg("20").spawn().unwrap();
-        let pid = Pid::from_raw(child.id() as i32);
-        let trace = move || {
-            nix::sys::ptrace::seize(pid, nix::sys::ptrace::Options::empty()).unwrap();
-            kill(pid, Signal::SIGTERM).unwrap();
-            let stop = std::iter::repeat_with(|| poll_stop(pid)).flatten().next();
-            assert!(matches!(stop, Some(Stop::Signal(libc::SIGTERM))));
-        };
-        std::thread::spawn(trace).join().unwrap();
-        // A plain wait would also report the stop, for as long as the kernel has not finished with the tracer.
-        let (_, status) =
-            std::iter::repeat_with(|| ended_child(Some(pid), WaitPidFlag::WNOWAIT)).flatten().next().unwrap();
-        assert_eq!(status.signal(), Some(libc::SIGTERM));
-        child.wait().unwrap();
     }
 }
