@@ -8,11 +8,17 @@ pub struct SignalFrame {
     pub pc_slot: u64,
 }
 
-/// Where a thread waits in the kernel.
+/// A system call that a thread was seen to wait in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Wait {
+    pub number: i64,
+    pub arguments: [u64; 6],
     pub sp: u64,
     pub pc: u64,
+    /// How often the thread had gone to sleep by then.
+    pub sleeps: Option<u32>,
+    /// Whether that was at the last look, right before the stop.
+    pub is_current: bool,
 }
 
 /// How to send a stopped thread into the bootstrap's code.

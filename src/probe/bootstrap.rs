@@ -108,7 +108,7 @@ fn run_steps(process: &Process, threads: &mut [Thread], script: &Script, done: &
     let candidates = threads.iter_mut().filter(|thread| thread.signal == 0);
     let thread =
         candidates.min_by_key(|thread| !thread.is_in_system_call()).ok_or(BadMoment("it keeps taking signals"))?;
-    enter_restart_call(thread)?;
+    enter_restart_call(process, thread)?;
     leave_restartable_sequence(process, thread)?;
     let others = OtherRegisters::read(thread.tid).map_err(BadMoment)?;
 
@@ -127,11 +127,16 @@ fn run_steps(process: &Process, threads: &mut [Thread], script: &Script, done: &
 
 /// Where only the kernel knows that a timed wait is to go on, moving the thread would start that wait anew.
 /// So the thread first runs into the call that goes on with it, and is stopped there.
-fn enter_restart_call(thread: &mut Thread) -> Result<()> {
+fn enter_restart_call(process: &Process, thread: &mut Thread) -> Result<()> {
     if !thread.registers().hides_restart_call() {
         return Ok(());
     }
     let mut stop = advance(thread, 0)?;
+    while let Stop::Signal(signal) = stop
+        && process.ignores(signal)
+    {
+        stop = advance(thread, signal)?;
+    }
     if stop == Stop::SystemCall {
         // Linux takes the stop on leaving the call for the one that was asked for, so it is asked for twice.
         for _ in 0..2 {
@@ -193,12 +198,12 @@ fn follow(
     while masks_set < 2 {
         match advance(thread, std::mem::take(&mut signal))? {
             // Its handler must see the thread's own state, and be free to interrupt its system call.
-            Stop::Signal(early) if masks_set == 0 => {
+            Stop::Signal(early) if masks_set == 0 && !process.ignores(early) => {
                 thread.signal = early;
                 return Ok(Err(BadMoment("it keeps taking signals").into()));
             }
-            // Only SIGSTOP gets through the mask. The thread obeys it once we detach.
-            Stop::Signal(unblockable) => signal = unblockable,
+            // The kernel discards one that is ignored. Only SIGSTOP gets through the mask, and is obeyed once we detach.
+            Stop::Signal(harmless) => signal = harmless,
             Stop::SystemCall if inside_call => {
                 inside_call = false;
                 let registers = ThreadRegisters::read(thread.tid)?;

@@ -18,3 +18,5 @@ pub const VFORKS: &[i64] = &[SYS_clone, SYS_clone3];
 pub const OF_LOADER: &[i64] = &[SYS_faccessat, SYS_faccessat2];
 /// Calls that only this architecture's probes make.
 pub const OF_PROBES: &[(&str, i64)] = &[("getcpu", SYS_getcpu)];
+/// Whether a call's result takes the place of its first argument.
+pub const LOSES_FIRST_ARGUMENT: bool = true;

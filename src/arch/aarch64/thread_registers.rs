@@ -4,8 +4,9 @@
 //! wound back already, and one that has ended has its result in place of its first argument.
 
 use super::core_notes::{self, Words};
+use super::ended_call::EndedCall;
 use super::instruction::{Instruction, NO_REGISTER, SIZE, SYSTEM_CALL};
-use super::{ended_call, register_sets};
+use super::register_sets;
 use crate::arch::restart_codes::{ERESTART_RESTARTBLOCK, ERESTARTNOHAND};
 use crate::arch::{CoreRegisters, ThreadState, Wait};
 use crate::remote::Memory;
@@ -73,14 +74,14 @@ impl ThreadRegisters {
         Self { words: [0; _], thread_pointer, call: Call::None }.with_pc(pc).with(SP, sp)
     }
 
-    /// Adds what is known of a call that the thread has just left. See `ended_call.rs` for the arguments.
+    /// Adds what is known of a call that the thread has just left.
     pub fn with_ended_call(&self, tid: Pid, memory: &impl Memory, signal: i32, last_wait: Option<Wait>) -> Self {
         if !matches!(self.call, Call::Ended { .. }) {
             return *self;
         }
-        let place = Wait { sp: self.sp(), pc: self.pc() };
-        let first_argument =
-            ended_call::first_argument(tid, memory, self.words[CALL_NUMBER] as i32, place, signal, last_wait);
+        let number = self.words[CALL_NUMBER] as i32 as i64;
+        let call = EndedCall { number, arguments: self.call_arguments(), sp: self.sp(), pc: self.pc() };
+        let first_argument = call.first_argument(tid, memory, signal, last_wait);
         Self { call: Call::Ended { first_argument }, ..*self }
     }
 

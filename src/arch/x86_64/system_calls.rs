@@ -18,3 +18,5 @@ pub const VFORKS: &[i64] = &[SYS_vfork, SYS_clone, SYS_clone3];
 pub const OF_LOADER: &[i64] = &[SYS_access, SYS_open, SYS_stat, SYS_readlink, SYS_arch_prctl];
 /// Calls that only this architecture's probes make.
 pub const OF_PROBES: &[(&str, i64)] = &[];
+/// Whether a call's result takes the place of its first argument.
+pub const LOSES_FIRST_ARGUMENT: bool = false;

@@ -198,6 +198,13 @@ impl Process {
         arch::thread_pointer_near(self, crate::sys::robust_list(tid))
     }
 
+    /// Whether this signal has no effect on it.
+    pub fn ignores(&self, signal: i32) -> bool {
+        let Ok(status) = self.status() else { return false };
+        let is_in = |key| u64::from_str_radix(status.get(key), 16).is_ok_and(|set| set >> ((signal - 1) % 64) & 1 == 1);
+        is_in("SigIgn") || ([libc::SIGCHLD, libc::SIGURG, libc::SIGWINCH].contains(&signal) && !is_in("SigCgt"))
+    }
+
     /// Whether the processor checks its return addresses against a second stack.
     pub fn has_shadow_stack(&self) -> bool {
         let capabilities = crate::remote::subject::auxiliary_entry(&self.auxiliary_vector(), libc::AT_HWCAP);

@@ -1,7 +1,7 @@
 //! Finds a moment at which no thread is in a call that a stop would cut short. It only reads `/proc`.
 
 use super::activity::Activity;
-use super::calls::Effect;
+use super::calls::{Effect, SystemCall};
 use crate::arch::{Wait, system_calls};
 use crate::remote::Process;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -26,7 +26,7 @@ pub struct Obstacles<'a> {
     began: Instant,
     /// When each thread was last seen blocked.
     seen: FxHashMap<i32, Instant>,
-    /// Where each thread waited at the last look, if it did.
+    /// The last call of each thread that we would have to repeat, where its registers will not tell all of it.
     waits: FxHashMap<i32, Wait>,
     /// The threads that were asked to stop, and stayed in the kernel.
     unresponsive: FxHashSet<i32>,
@@ -56,12 +56,27 @@ impl<'a> Obstacles<'a> {
         self.waits.get(&tid).copied()
     }
 
+    fn look_at(&mut self, tid: i32) -> Activity {
+        let mut sleeps = None;
+        if let Some(earlier) = self.waits.get_mut(&tid) {
+            earlier.is_current = false;
+            sleeps = self.process.thread_status(tid).ok().map(|status| status.number("voluntary_ctxt_switches"));
+        }
+        let activity = Activity::of(tid);
+        if let Activity::Waiting { call: Some(call), sp, pc } = activity
+            && system_calls::LOSES_FIRST_ARGUMENT
+            && call.is_repeatable()
+        {
+            let SystemCall { number, arguments, .. } = call;
+            self.waits.insert(tid, Wait { number, arguments, sp, pc, sleeps, is_current: true });
+        }
+        activity
+    }
+
     /// One look at one thread.
     pub fn check(&mut self, tid: i32) -> Result<Activity, Blocked> {
-        let activity = Activity::of(tid);
-        self.waits.remove(&tid);
-        let Activity::Waiting { call, sp, pc } = activity else { return Ok(activity) };
-        self.waits.insert(tid, Wait { sp, pc });
+        let activity = self.look_at(tid);
+        let Activity::Waiting { call, .. } = activity else { return Ok(activity) };
         let effect = call.map_or(Effect::Unknown, |call| call.effect_of_a_stop());
         if effect == Effect::Harmless {
             return Ok(activity);

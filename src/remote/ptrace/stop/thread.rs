@@ -62,7 +62,6 @@ impl Thread {
     }
 
     /// Finds out about the call that the stop has ended, where the registers do not tell.
-    /// `last_wait` is where the thread was last seen waiting since it was seized.
     pub(super) fn recover_ended_call(&mut self, memory: &impl Memory, last_wait: Option<Wait>) {
         self.registers = self.registers.with_ended_call(self.tid, memory, self.signal, last_wait);
     }
