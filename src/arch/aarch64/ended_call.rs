@@ -34,6 +34,11 @@ fn bit(signal: i32) -> u64 {
 impl EndedCall {
     /// The thread is about to take `signal`, unless that is 0.
     pub fn first_argument(&self, tid: Pid, memory: &impl Memory, signal: i32, last_wait: Option<Wait>) -> Option<u64> {
+        // No other result calls for a repair.
+        let result = self.arguments[0] as i64;
+        if result <= 0 && result != -i64::from(EINTR) {
+            return None;
+        }
         let status = Status::read(format!("/proc/{tid}")).ok()?;
         let signals = |key| u64::from_str_radix(status.get(key), 16).ok();
         let handled = signals("SigCgt")? & !signals("SigBlk")?;
@@ -49,12 +54,18 @@ impl EndedCall {
             return None;
         }
         let sleeps = status.number("voluntary_ctxt_switches");
-        self.ask_kernel(tid).or_else(|| wait.filter(|wait| self.is_same_as(wait, sleeps)).map(|wait| wait.arguments[0]))
+        let as_seen = || wait.filter(|wait| self.is_same_as(wait, sleeps)).map(|wait| wait.arguments[0]);
+        let only_choice = || if self.is_epoll() { only_epoll_descriptor(tid) } else { None };
+        self.ask_kernel(tid).or_else(as_seen).or_else(only_choice)
+    }
+
+    fn is_epoll(&self) -> bool {
+        [SYS_epoll_pwait, SYS_epoll_pwait2].contains(&self.number)
     }
 
     fn is_same_as(&self, wait: &Wait, sleeps: u32) -> bool {
         // An event loop fills its buffer from one descriptor. Any other loop may go on to the next one.
-        if [SYS_epoll_pwait, SYS_epoll_pwait2].contains(&self.number) {
+        if self.is_epoll() {
             return wait.arguments[1..3] == self.arguments[1..3];
         }
         let has_slept_only_for_stop = wait.sleeps.is_some_and(|before| sleeps == before.wrapping_add(1));
@@ -81,4 +92,15 @@ impl EndedCall {
         // Newer kernels overwrite it with the result as soon as the number is set.
         (shown != self.arguments[0]).then_some(shown)
     }
+}
+
+/// `None` if the process has several, or too many descriptors to look at while it is stopped.
+fn only_epoll_descriptor(tid: Pid) -> Option<u64> {
+    const MOST_DESCRIPTORS: usize = 4096;
+    let entries = std::fs::read_dir(format!("/proc/{tid}/fd")).ok()?.take(MOST_DESCRIPTORS + 1);
+    let entries: Vec<_> =
+        entries.collect::<Result<_, _>>().ok().filter(|all: &Vec<_>| all.len() <= MOST_DESCRIPTORS)?;
+    let is_epoll = |link: std::path::PathBuf| link.as_os_str() == "anon_inode:[eventpoll]";
+    let mut found = entries.iter().filter(|entry| std::fs::read_link(entry.path()).is_ok_and(is_epoll));
+    found.next().filter(|_| found.next().is_none())?.file_name().to_str()?.parse().ok()
 }
