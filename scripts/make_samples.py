@@ -211,6 +211,12 @@ def cgroup() -> None:
     shutil.rmtree("look")
 
 
+def aarch64() -> None:
+    script = "echo example >/proc/sys/kernel/hostname && MEMATTACH_MAX_WAIT=3s memattach demo -o capture"
+    # With this machine's environment, since the guest's memattach is built first.
+    subprocess.run([ROOT / "scripts/vm-run", "--arch", "aarch64", "bash", "-c", script], check=True)
+
+
 def training() -> None:
     program = Program(PYTHON, "train_step.py", env=TORCH)
     program.order("job = transformer(); job.train(1)")
@@ -315,7 +321,7 @@ def sections() -> None:
 SCENARIOS: list[Callable[[], None]] = [
     *(gap, killed_recorder, takeover, seccomp, page_faults, processes, signalled, watch, inspection, core),
     *(gpu_leak, gpu_killed_recorder, gpu_streams, gpu_driver, gpu_refusal, cuda_oom, oom_kill, long, crowd, training),
-    *(sections, two_gpus, forks, cgroup, polling),
+    *(sections, two_gpus, forks, cgroup, polling, aarch64),
 ]
 
 
