@@ -98,6 +98,7 @@ class Victim:
 class Torture:
     def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
         self.options, self.scratch, self.random = options, scratch, random.Random(options.seed)
+        self.finished = 0
         shared = ["-shared"]
         programs = [("victim.cpp", []), ("transfers.c", ["-lutil"]), ("lone_thread.c", [])]
         programs += [("library.c", shared), ("die_at_step.c", shared)]
@@ -117,7 +118,14 @@ class Torture:
         return subprocess.Popen(command, stdout=quiet, stderr=pipe, text=True, env=os.environ | environment)
 
     def finish(self, recorder: subprocess.Popen[str]) -> Any:
-        errors = recorder.communicate(timeout=120)[1]
+        try:
+            errors = recorder.communicate(timeout=120)[1]
+        except subprocess.TimeoutExpired:
+            calls = [path.read_text() for path in Path(f"/proc/{recorder.pid}/task").glob("*/syscall")]
+            recorder.kill()
+            said = recorder.communicate()[1]
+            raise AssertionError(f"memattach hangs after {self.finished} recordings, in {calls}: {said}") from None
+        self.finished += 1
         assert recorder.returncode == 0, errors
         summary = json.loads((self.scratch / "capture/summary.json").read_text())
         failures = [text for text in summary["warnings"] if "probe" in text]
@@ -181,7 +189,7 @@ class Torture:
         return f"one in {self.options.stride} of about {step} steps; epoll_wait returned EINTR {strays} times"
 
     def lone_thread(self) -> str:
-        """Other victims have sleeping threads to borrow. This one is borrowed in the middle of its work, or of a wait."""
+        """Other victims have sleeping threads to borrow. This one is borrowed at its work, or in a timed wait."""
         killer, restart_syscall = str(self.scratch / "die_at_step"), RESTART_SYSCALL[platform.machine()]
         for mode in ("busy", "asleep"):
             survivals = 0

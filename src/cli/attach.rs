@@ -33,7 +33,7 @@ pub struct Arguments {
 
 const TRACE_LENGTH: usize = 10_000;
 
-#[derive(clap::Args, Default)]
+#[derive(clap::Args)]
 #[group(skip)]
 pub struct Method {
     /// Plant nothing in the process, and estimate from page faults alone. Where perf is forbidden, that stops its threads briefly

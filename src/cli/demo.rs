@@ -20,6 +20,8 @@ pub struct Arguments {
     duration: Duration,
     #[command(flatten)]
     folder: capture_folder::Arguments,
+    #[command(flatten)]
+    method: attach::Method,
 }
 
 /// Ends when its standard input closes, so it cannot outlive us.
@@ -66,12 +68,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
     };
     match with_python().or_else(without_python) {
         Ok((_program, session)) => {
-            let plan = attach::Plan {
-                session,
-                options: attach::Method::default().options(Some(arguments.duration)),
-                folder,
-                writer,
-            };
+            let plan =
+                attach::Plan { session, options: arguments.method.options(Some(arguments.duration)), folder, writer };
             plan.record(&*attach::interruption()?, ProgressLine::new(Some(arguments.duration)))
         }
         Err(error) => {

@@ -131,12 +131,7 @@ fn enter_restart_call(process: &Process, thread: &mut Thread) -> Result<()> {
     if !thread.registers().hides_restart_call() {
         return Ok(());
     }
-    let mut stop = advance(thread, 0)?;
-    while let Stop::Signal(signal) = stop
-        && process.ignores(signal)
-    {
-        stop = advance(thread, signal)?;
-    }
+    let mut stop = advance_past_ignored_signals(process, thread, 0)?;
     if stop == Stop::SystemCall {
         // Linux takes the stop on leaving the call for the one that was asked for, so it is asked for twice.
         for _ in 0..2 {
@@ -196,14 +191,14 @@ fn follow(
     // The code sets the signal mask with its first call and with its last.
     let mut masks_set = 0;
     while masks_set < 2 {
-        match advance(thread, std::mem::take(&mut signal))? {
+        match advance_past_ignored_signals(process, thread, std::mem::take(&mut signal))? {
             // Its handler must see the thread's own state, and be free to interrupt its system call.
-            Stop::Signal(early) if masks_set == 0 && !process.ignores(early) => {
+            Stop::Signal(early) if masks_set == 0 => {
                 thread.signal = early;
                 return Ok(Err(BadMoment("it keeps taking signals").into()));
             }
-            // The kernel discards one that is ignored. Only SIGSTOP gets through the mask, and is obeyed once we detach.
-            Stop::Signal(harmless) => signal = harmless,
+            // Only SIGSTOP gets through the mask. The thread obeys it once we detach.
+            Stop::Signal(unblockable) => signal = unblockable,
             Stop::SystemCall if inside_call => {
                 inside_call = false;
                 let registers = ThreadRegisters::read(thread.tid)?;
@@ -236,6 +231,19 @@ fn follow(
         thread.signal = pending;
     }
     Ok(file)
+}
+
+/// The kernel discards these, so a SIGCHLD that comes during the stop need not spoil it.
+fn advance_past_ignored_signals(process: &Process, thread: &Thread, signal: i32) -> Result<Stop> {
+    const MOST_SIGNALS: usize = 16;
+    let mut stop = advance(thread, signal)?;
+    for _ in 0..MOST_SIGNALS {
+        match stop {
+            Stop::Signal(signal) if process.ignores(signal) => stop = advance(thread, signal)?,
+            _ => break,
+        }
+    }
+    Ok(stop)
 }
 
 fn advance(thread: &Thread, signal: i32) -> Result<Stop> {
