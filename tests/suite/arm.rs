@@ -43,6 +43,10 @@ mod extended {
             serde_json::from_slice(&fs::read(folder.join(name).join("summary.json")).unwrap()).unwrap()
         };
 
+        let unprobed = summary("unprobed");
+        assert!(unprobed["warnings"].to_string().contains("MEMATTACH_ARM_PROBES=1"), "{said}");
+        assert!(unprobed["findings"][0]["site"]["function"].to_string().contains("ThumbnailService"), "{said}");
+
         let demo = summary("demo");
         let finding = &demo["findings"][0];
         assert!(finding["kind"] == "growth" && finding["site"]["function"] == "ThumbnailService.handle", "{said}");
