@@ -53,7 +53,7 @@ mod extended {
         assert_eq!(demo["processes"][0]["provenance"]["architecture"], "aarch64");
 
         let guarded = summary("guarded");
-        let site = &guarded["processes"][0]["allocated"]["sites"][0];
+        let site = &guarded["processes"].as_array().unwrap().last().unwrap()["allocated"]["sites"][0];
         assert_eq!(site["site"]["line"], line_of("stacks.cpp", "static void stock"), "{said}");
         assert!(guarded["sampling"]["whole_stacks"] == 1.0 && !said.contains("cannot be probed"), "{said}");
 
