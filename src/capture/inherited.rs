@@ -42,6 +42,11 @@ fn seccomp_filters(process: &Process) -> (u32, u32) {
     process.status().map_or((0, 0), |status| (status.number("Seccomp"), status.number("Seccomp_filters")))
 }
 
+/// Its memory is then its parent's, whose threads would run on while the probes were taken from under them.
+fn is_in_vfork(process: &Process) -> bool {
+    process.status().is_ok_and(|status| crate::sys::share_memory(process.pid, status.number("PPid") as i32))
+}
+
 pub fn left_behind(whose: &str, error: &anyhow::Error) -> String {
     format!(
         "The probes could not be removed from {whose}: {}. They are switched off and harmless; the next attach removes them.",
@@ -92,7 +97,8 @@ impl Plantings {
             (Phase::begin("Removing the probes from forked processes"), Interruption::from_now());
         for _ in 0..MOST_ROUNDS {
             let new = all_pids().into_iter().filter(|&pid| seen.insert(pid));
-            let found: Vec<_> = new.filter_map(|pid| self.inherited_by(pid)).collect();
+            let found: Vec<_> =
+                new.filter_map(|pid| self.inherited_by(pid)).filter(|(it, _)| !is_in_vfork(it)).collect();
             // A parent that has gone since the list was made may have left a child that is not on it.
             if found.is_empty() && all_pids().iter().all(|pid| seen.contains(pid)) {
                 break;

@@ -55,6 +55,13 @@ pub fn robust_list(tid: i32) -> u64 {
     list
 }
 
+/// Whether two processes have one address space. False also where the kernel does not tell.
+pub fn share_memory(first: i32, second: i32) -> bool {
+    const KCMP_VM: i32 = 1;
+    // SAFETY: the call takes no pointers.
+    unsafe { libc::syscall(libc::SYS_kcmp, first, second, KCMP_VM, 0usize, 0usize) == 0 }
+}
+
 /// Returns when woken, when `word` is not `expected`, after `timeout`, or for no reason.
 pub fn futex_wait(word: &AtomicU32, expected: u32, timeout: Duration) {
     let timeout = libc::timespec { tv_sec: timeout.as_secs() as _, tv_nsec: timeout.subsec_nanos().into() };

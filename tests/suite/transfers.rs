@@ -92,6 +92,19 @@ fn a_thread_in_vfork_is_named_and_the_recording_goes_on() {
 }
 
 #[test]
+fn the_probes_are_not_removed_through_a_child_of_vfork_whose_parent_cannot_be_stopped() {
+    let built = compile("awkward.c", &[]);
+    let mut program = Program::start(Command::new(&built.path).arg("later_vfork"));
+    let recorder = Recorder::attach(program.pid);
+    let probed = code_bytes(program.pid);
+    assert_eq!(program.ask(""), "CHILD");
+    let capture = recorder.interrupt();
+    assert!(capture.warnings().contains("could not be removed"), "{}", capture.text);
+    assert_eq!(code_bytes(program.pid), probed);
+    program.order("");
+}
+
+#[test]
 fn a_child_that_exits_during_a_stop_interrupts_no_other_thread() {
     let built = compile("busy_parent.c", &[]);
     let mut program = Program::native(&built.path);
