@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from playwright.sync_api import expect
-from reading import box, subjects, switch_to, unfold_all
+from reading import box, resize, subjects, switch_to, unfold_all
 
 AXE = Path(__file__).resolve().parents[2] / "target/env/node/lib/node_modules/axe-core/axe.min.js"
 RUN_AXE = """async () => {
@@ -28,7 +28,7 @@ CONTROLS = "a, button, select, summary, input:not([type=radio]), :checked[type=r
 
 def accessible(page):
     """Each kind of subject, with everything unfolded and a search in the graph."""
-    page.set_viewport_size({"width": 1024, "height": 768})
+    resize(page, 1024)
     page.evaluate(AXE.read_text())
     for key in [*subjects(page)][:2]:
         switch_to(page, key)
@@ -43,7 +43,7 @@ def accessible(page):
 
 
 def tab_reaches_everything(page):
-    page.set_viewport_size({"width": 1024, "height": 768})
+    resize(page, 1024)
     wanted = f"[...document.querySelectorAll({CONTROLS!r})].filter(it => it.checkVisibility() && !it.disabled)"
     for index in range(page.evaluate(f"(window.wanted = {wanted}).length")):
         page.keyboard.press("Tab")
@@ -54,7 +54,7 @@ def tab_reaches_everything(page):
 
 def keyboard(page):
     """On the stored recording of two GPUs."""
-    page.set_viewport_size({"width": 1024, "height": 768})
+    resize(page, 1024)
     page.focus("#subject")
     page.keyboard.press("ArrowDown")
     expect(page.locator("h1")).to_contain_text("cuda:0")

@@ -1,6 +1,6 @@
 """Every box of a flame graph is named in whole."""
 
-from reading import choose
+from reading import choose, resize
 
 # For each box: its edges, the edges of its text, that text, and its label.
 MEASURE = """([boxes, shape]) => [...document.querySelectorAll(boxes)].map(box => {
@@ -55,7 +55,7 @@ def assert_page_labels(page):
 
 def labels(page, fewest="9"):
     for width in (1366, 1024):
-        page.set_viewport_size({"width": width, "height": 768})
+        resize(page, width)
         for view in ("live", "peak", "allocated"):
             choose(page, "view", view)
             assert len(assert_page_labels(page)) >= int(fewest)

@@ -18,6 +18,13 @@ def box(page, text):
     return page.locator(".box.labelled", has_text=text).first
 
 
+def resize(page, width):
+    """Returns once the page has been drawn anew, which replaces its boxes. That happens at the start of a frame."""
+    page.set_viewport_size({"width": width, "height": 768})
+    page.wait_for_function(f"innerWidth === {width}")
+    page.evaluate("new Promise(requestAnimationFrame)")
+
+
 def choose(page, name, value):
     page.locator(f"label:has([name={name}][value={value}])").click()
 
