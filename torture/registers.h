@@ -25,9 +25,10 @@ static void keep_registers(long rounds) {
     long damage;
 #ifdef __aarch64__
     keep_scalable_vectors(rounds);
-    asm volatile(".irp n, 0, 1, 2, 3, 4, 5, 8, 9, 10, 11, 16, 17; mov x\\n, #\\n + 1; .endr; cmp xzr, xzr\n"
+    // x8 gets the number of restart_syscall, as in a thread that has lately been stopped in a sleep.
+    asm volatile(".irp n, 0, 1, 2, 3, 4, 5, 8, 9, 10, 11, 16, 17; mov x\\n, #\\n + 120; .endr; cmp xzr, xzr\n"
                  "1: sub %1, %1, #1; cbnz %1, 1b\n"
-                 "mov %0, #-99; adc %0, %0, xzr\n"
+                 "mov %0, #-1527; adc %0, %0, xzr\n"
                  ".irp n, 0, 1, 2, 3, 4, 5, 8, 9, 10, 11, 16, 17; add %0, %0, x\\n; .endr"
                  : "=&r"(damage), "+r"(rounds)
                  :

@@ -9,11 +9,14 @@ use crate::arch::BootstrapEntry;
 const SIZE: usize = 160;
 const NAME_SIZE: usize = 16;
 const SIGNAL_MASK_SIZE: u64 = 8;
+/// A byte of the signal frame that the kernel does not read. It is set if the thread is to go on with a timed wait.
+const RESUMES_WAIT: usize = 0;
 
 std::arch::global_asm!(
     include_str!("bootstrap.s"),
     SIZE = const SIZE,
     SIGNAL_MASK = const SIGNAL_MASK,
+    RESUMES_WAIT = const RESUMES_WAIT,
     REGISTERS = const SIGNAL_FRAME_REGISTERS,
     SYS_MEMFD_CREATE = const libc::SYS_memfd_create,
     SYS_CLOSE = const libc::SYS_close,
@@ -53,7 +56,8 @@ pub fn entry(
     let mut stack = vec![0; NAME_SIZE];
     stack[..file_name.len()].copy_from_slice(file_name.as_bytes());
     stack.extend(words.into_iter().flat_map(u64::to_le_bytes));
-    let frame = others.signal_frame(stopped);
+    let mut frame = others.signal_frame(stopped);
+    frame[RESUMES_WAIT] = stopped.is_entering_restart_call().into();
     let frame_at = (stopped.sp() & !15).wrapping_sub(frame.len() as u64);
     let sp = frame_at.wrapping_sub(stack.len() as u64);
     stack.extend(frame);

@@ -31,9 +31,8 @@ memattach_bootstrap_text:
     mov x8, #{SYS_RT_SIGPROCMASK}
     svc #0
     mov sp, x10
-    ldr x8, [sp, #{REGISTERS} + 8 * 8]
-    sub x9, x8, #{SYS_RESTART_SYSCALL}
-    cbz x9, 3f
+    ldrb w9, [sp, #{RESUMES_WAIT}]
+    cbnz w9, 3f
     mov x8, #{SYS_RT_SIGRETURN}
     svc #0
     // That would end a timed wait. `restart_syscall` takes no argument, so x0 is free to jump through.

@@ -154,6 +154,11 @@ impl ThreadRegisters {
         is_timed && matches!(self.call, Call::Restarting { .. })
     }
 
+    /// The number in x8 alone does not tell, since it stays there after the call.
+    pub(super) fn is_entering_restart_call(&self) -> bool {
+        matches!(self.call, Call::Restarting { .. }) && self.call_number() == libc::SYS_restart_syscall
+    }
+
     /// The thread makes its interrupted call again, with its whole timeout.
     pub fn with_call_repeated(&self) -> Self {
         let before = self.pc().wrapping_sub(SIZE);
