@@ -6,7 +6,7 @@ use super::layout::channel;
 use super::padding::CodePadding;
 use super::patch::Patch;
 use crate::remote::Process;
-use crate::remote::ptrace::stop::{Thread, while_stopped};
+use crate::remote::ptrace::stop::{BadMoment, Thread, while_stopped};
 use anyhow::{Context, Result};
 use std::time::Duration;
 
@@ -32,13 +32,13 @@ pub fn remove_from(process: &Process, padding: Option<&CodePadding>) -> Result<V
     while (has_patches || has_tables) && pauses.len() < MOST_STOPS {
         let outcome = while_stopped(process, |threads| {
             undo(process, &installed.patches)?;
-            Ok(padding.is_some_and(|padding| unmap_tables(process, threads, &installed, padding)))
+            Ok(padding.is_some_and(|padding| try_unmapping(process, threads, &installed, padding)))
         });
         match outcome {
-            Ok((are_unmapped, pause)) => {
+            Ok((is_settled, pause)) => {
                 pauses.push(pause);
                 has_patches = false;
-                has_tables &= !are_unmapped;
+                has_tables &= !is_settled;
             }
             Err(error) if has_patches => return Err(error),
             Err(_) => break,
@@ -47,14 +47,23 @@ pub fn remove_from(process: &Process, padding: Option<&CodePadding>) -> Result<V
     Ok(pauses)
 }
 
-/// Returns whether it did. The trampoline pages and the channel's first pages stay, because a thread may be due to return
-/// into a probe. Switched off and unpatched, no probe that is entered or returned into reaches the tables.
-fn unmap_tables(process: &Process, threads: &mut [Thread], installed: &InstalledProbes, padding: &CodePadding) -> bool {
+/// Returns false if another try is safe and may work. A thread that we have lost track of unmaps the tables by itself,
+/// and a second try could hit what the target has mapped there since.
+///
+/// The trampoline pages and the channel's first pages stay, because a thread may be due to return into a probe.
+/// Switched off and unpatched, no probe that is entered or returned into reaches the tables.
+fn try_unmapping(
+    process: &Process,
+    threads: &mut [Thread],
+    installed: &InstalledProbes,
+    padding: &CodePadding,
+) -> bool {
     let Some(region) = installed.region.filter(|_| installed.may_unmap_tables()) else { return false };
     let is_in_probe = |address: u64| installed.pages.iter().any(|page| page.range().contains(&address));
     if threads.iter().any(|thread| thread.resumes_in(process, is_in_probe)) {
         return false;
     }
     let step = InjectedCall::unmap(region.channel() + channel::KEPT, channel::SIZE - channel::KEPT);
-    bootstrap::run(process, threads, &Script::without_content(padding, vec![step])).is_ok()
+    let outcome = bootstrap::run(process, threads, &Script::without_content(padding, vec![step]));
+    !outcome.is_err_and(|error| error.is::<BadMoment>())
 }
