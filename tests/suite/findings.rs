@@ -31,6 +31,24 @@ fn a_leak_of_small_objects_leads_the_report() {
 }
 
 #[test]
+fn a_cached_method_is_named_and_the_advice_ends_the_leak() {
+    let record_for_a_while = |script: &std::path::Path| {
+        let program = Program::start(Command::new(python3()).arg(script));
+        Capture::of(memattach().arg(program.pid.to_string()).args(["--duration", "4"]))
+    };
+    let leaking = record_for_a_while(&fixture("invoices.py"));
+    let advice = leaking.summary["findings"][0]["advice"].to_string();
+    assert!(advice.contains("functools caches the calls of __main__.Invoice.total,"), "{}", leaking.text);
+
+    let source = std::fs::read_to_string(fixture("invoices.py")).unwrap();
+    let script = tempfile::NamedTempFile::new().unwrap();
+    let mended = source.replace("@functools.cache", "@functools.cached_property").replace(".total()", ".total");
+    std::fs::write(&script, mended).unwrap();
+    let mended = record_for_a_while(script.path());
+    assert!(mended.text.starts_with("No leak was seen"), "{}", mended.text);
+}
+
+#[test]
 fn a_buffer_that_grows_by_being_copied_is_growth() {
     let capture = observe("recopy");
     let (first, line) = (&capture.summary["findings"][0], line_of("habits.py", "# copies"));

@@ -45,6 +45,10 @@ pub fn describe(analysis: &Analysis, finding: &Finding) -> FindingText {
     if finding.kind == FindingKind::Oom {
         add_training(analysis, finding, &mut wording);
     }
+    let is_general = [lines::CONTAINER_ADVICE, holders::HELD_ADVICE].contains(&wording.advice.as_str());
+    if let Some(advice) = finding.holder.as_ref().filter(|_| is_general).and_then(remedies::for_function_cache) {
+        wording.advice = advice;
+    }
     if let Some(advice) = finding.holder.as_ref().and_then(|holder| remedies::for_notebook(&holder.path)) {
         wording.advice = advice;
     }

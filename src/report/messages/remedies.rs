@@ -1,7 +1,7 @@
 //! Well-known remedies. They add to a diagnosis, and never make one. `tests/suite/real_leaks.rs` proves each.
 
-use crate::analysis::Analysis;
 use crate::analysis::findings::{Cause, Finding};
+use crate::analysis::{Analysis, HolderEvidence};
 
 struct Remedy {
     cause: Cause,
@@ -32,6 +32,21 @@ pub fn for_finding(analysis: &Analysis, finding: &Finding) -> Option<&'static st
         remedy.cause == finding.cause && remedy.signs.iter().any(|sign| texts.iter().any(|text| text.contains(sign)))
     };
     REMEDIES.iter().find(applies).map(|remedy| remedy.advice)
+}
+
+/// For what is in the cache of a decorated function. `tests/suite/findings.rs` proves it.
+pub fn for_function_cache(holder: &HolderEvidence) -> Option<String> {
+    let wrapper = holder.chain.iter().rposition(|link| link.type_name.ends_with("_lru_cache_wrapper"))?;
+    let (to_function, below) = holder.chain.split_at(wrapper + 1);
+    // The cache is in fields that have no name, and the function's attributes are not.
+    let is_in_cache = below.first().is_none_or(|link| link.step.starts_with(".<"));
+    let function: String = to_function.iter().map(|link| link.step.as_str()).collect();
+    is_in_cache.then(|| {
+        format!(
+            "functools caches the calls of {function}, with their arguments and results. For a method, that includes \
+             self. Use functools.lru_cache with a small maxsize, or functools.cached_property for a value of each object."
+        )
+    })
 }
 
 /// For what IPython keeps by itself, by the path of its holder. `tests/suite/notebooks.rs` proves each.
