@@ -109,7 +109,7 @@ class Torture:
 
     def victim(self, *scale: str, **environment: str) -> Victim:
         command: list[str | Path] = [self.scratch / "victim", str(self.options.seed), self.scratch / "library", *scale]
-        return Victim(command, **environment)
+        return Victim(["nice", "-n", str(self.options.nice), *command], **environment)
 
     def start(self, victim: Victim, seconds: float, *options: str, **environment: str) -> subprocess.Popen[str]:
         command = [self.options.memattach, str(victim.pid), "--duration", str(seconds), *options]
@@ -137,7 +137,8 @@ class Torture:
 
     def cycles(self) -> str:
         longest = 0.0
-        for preload, count in [("", self.options.cycles)] + [(name, self.options.cycles // 5) for name in ALLOCATORS]:
+        others = [(name, self.options.cycles // 5) for name in self.options.allocators]
+        for preload, count in [("", self.options.cycles), *others]:
             with self.victim(LD_PRELOAD=preload, TCMALLOC_LARGE_ALLOC_REPORT_THRESHOLD=str(2**63 - 1)) as victim:
                 before, mappings, samples = victim.fingerprint(), set(), 0
                 for _ in range(count):
@@ -147,11 +148,23 @@ class Torture:
                     mappings.add(victim.our_mappings())
                 assert victim.fingerprint() == before and len(mappings) == 1 and samples > count
         return (
-            f"{self.options.cycles} cycles, and a fifth of that on two other allocators; longest pause {longest:.3f} s"
+            f"{self.options.cycles} cycles, and a fifth of that on each other allocator; longest pause {longest:.3f} s"
         )
+
+    def time_to_attach(self) -> float:
+        with self.victim() as victim:
+            began, recorder = time.monotonic(), self.start(victim, 0.04)
+            assert recorder.stderr and any(line.startswith("Recording") for line in recorder.stderr)
+            length = time.monotonic() - began
+            self.finish(recorder)
+        return length
 
     def random_kills(self) -> str:
         strays, left = 0, self.options.kills
+        # An emulated machine takes seconds to reach the first stop. The first attach also fills the caches.
+        attaching = min(self.time_to_attach() for _ in range(2))
+        latest = [max(0.03, attaching), max(0.12, 1.5 * attaching)]
+        left_planted = 0
         while left > 0:
             # New victims too, since a first attach does more than a later one.
             with self.victim() as victim:
@@ -159,13 +172,15 @@ class Torture:
                 for _ in range(min(left, 10)):
                     recorder = self.start(victim, 0.04)
                     # Planting is at the start, so favour that.
-                    time.sleep(self.random.uniform(0, self.random.choice([0.03, 0.12])))
+                    time.sleep(self.random.uniform(0, self.random.choice(latest)))
                     recorder.kill()
                     recorder.communicate()
                     victim.check()
+                    left_planted += victim.our_mappings() > 0
                 self.record(victim)
                 assert victim.fingerprint() == before
                 strays, left = strays + victim.check(), left - 10
+        assert left_planted > 0, "every kill came before the victim was touched"
         return f"{self.options.kills} kills; epoll_wait returned EINTR {strays} times"
 
     def stepwise_kills(self) -> str:
@@ -382,6 +397,8 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--cycles", type=int, default=1000)
     parser.add_argument("--kills", type=int, default=1000)
+    parser.add_argument("--allocators", nargs="*", default=ALLOCATORS, help="what the cycles preload in turn")
+    parser.add_argument("--nice", type=int, default=0, help="lower the priority of the victim with many threads")
     parser.add_argument("--stride", type=int, default=1, help="kill at every this many steps")
     parser.add_argument("--training-steps", type=int, default=1500)
     parser.add_argument("--training-attaches", type=int, default=200, help="train again until there were this many")
