@@ -35,10 +35,15 @@ pub fn of(recording: &Recording, labels: &[Label]) -> Vec<Site> {
             // A comprehension or a lambda is on the same line as the statement that holds it.
             let facts = &recording.frames[frame as usize];
             let key = (&facts.file, facts.line, facts.line.is_none().then_some(&facts.name));
-            *known.entry(key).or_insert_with(|| {
+            let index = *known.entry(key).or_insert_with(|| {
                 sites.push(Site { process: number, frame, stacks: Vec::new() });
                 sites.len() - 1
-            })
+            });
+            // The statement's own function names the line.
+            if is_expression(&recording.frames[sites[index].frame as usize]) && !is_expression(facts) {
+                sites[index].frame = frame;
+            }
+            index
         };
         for (stack, id) in process.stacks.iter().zip(0..) {
             let index = site_of(&mut sites, blamed[stack.node as usize]);
@@ -55,6 +60,11 @@ pub fn of(recording: &Recording, labels: &[Label]) -> Vec<Site> {
         }
     }
     sites
+}
+
+/// Whether Python has made the function out of a part of a statement.
+fn is_expression(frame: &Frame) -> bool {
+    ["<genexpr>", "<listcomp>", "<setcomp>", "<dictcomp>", "<lambda>"].iter().any(|name| frame.name.ends_with(name))
 }
 
 /// Where a stack has the native function outside the interpreter that is nearest to its end. Python code that this

@@ -228,3 +228,13 @@ fn a_workspace_that_cudnn_only_tried_is_no_problem_and_hides_no_real_failure() {
     };
     assert_eq!([first_finding(&[0]), first_finding(&[1, 0])], [(FindingKind::Oom, false), (FindingKind::Oom, true)]);
 }
+
+#[test]
+fn a_line_is_named_by_its_function_and_not_by_a_generator_on_it() {
+    let site = |function| SimulatedSite::python("app.py", 1, function).holding(|_| MIB);
+    let process = SimulatedProcess::python("app.py", 10.0).site(site("work.<locals>.<genexpr>")).site(site("work"));
+    let recording = process.rss(|_| 8.0 * MIB).record();
+    let analysis = Analysis::new(&recording);
+    let names: Vec<_> = (0..analysis.sites.len()).map(|site| analysis.site_label(site).name.as_str()).collect();
+    assert_eq!(names, ["work"]);
+}
