@@ -125,6 +125,11 @@ pub trait AllocatorHeap {
         false
     }
 
+    /// A closer look at a block of any size, for when it is about to be called lost.
+    fn is_free_now(&self, _address: u64, _stride: u64, _read_word: &dyn Fn(u64) -> u64) -> bool {
+        false
+    }
+
     /// The usable size of the block that starts at this address now, if one does and is in use.
     fn size_of_new_block(&self, _address: u64, _read_word: &dyn Fn(u64) -> u64) -> Option<u64> {
         None

@@ -116,6 +116,13 @@ impl Graph<'_> {
         self.heaps.heap_of(run).is_some_and(|heap| heap.has_freed(&alone, &|at| memory.peek(at, 0)))
     }
 
+    /// Whether the block has been freed since it was listed, as far as its allocator tells.
+    pub fn is_free_now(&self, id: BlockId) -> bool {
+        let run = self.blocks.run_of(id);
+        let read_word = |at| self.reader().peek(at, 0);
+        self.heaps.heap_of(run).is_some_and(|heap| heap.is_free_now(run.usable(id).start, run.stride, &read_word))
+    }
+
     /// Whether there is an object at this address now, in a block that the graph has as something else.
     pub fn is_reused_for_object(&self, address: u64) -> bool {
         let Some((id, _)) = self.blocks.find(address).filter(|_| address.is_multiple_of(WORD)) else { return false };

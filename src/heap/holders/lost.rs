@@ -149,7 +149,11 @@ pub fn separate(tree: &mut HolderTree, group: usize, start: usize) {
     }
     let kinds: Vec<&[BlockId]> = suspects.iter().map(|it| it.roots.as_slice()).collect();
     let Some(outcome) = pointer_search::run(tree, &kinds) else { return };
-    for (Suspects { class, roots, .. }, are_lost) in suspects.into_iter().zip(outcome.are_lost) {
+    for (Suspects { class, mut roots, .. }, are_lost) in suspects.into_iter().zip(outcome.are_lost) {
+        // An object's count tells that it was freed, and a native block has none.
+        if are_lost && class.is_none() {
+            roots = tree.graph.cancellation.cut(roots).filter(|&id| !tree.graph.is_free_now(id)).collect();
+        }
         let unreferenced: Vec<BlockId> = roots.iter().copied().filter(|id| !outcome.referenced.contains(id)).collect();
         if !are_lost || unreferenced.len() < FEWEST_ROOTS {
             continue;

@@ -3,6 +3,7 @@
 mod arena;
 mod caches;
 mod chunks;
+mod freed;
 mod mapped;
 mod walker;
 
@@ -117,6 +118,10 @@ impl AllocatorHeap for Glibc<'_> {
         // The size in its header, which from glibc 2.43 may leave the header out.
         let size_now = read_word(block.start - 8) & !7;
         size_now.abs_diff(block.stride) > HEADER
+    }
+
+    fn is_free_now(&self, address: u64, stride: u64, read_word: &dyn Fn(u64) -> u64) -> bool {
+        freed::is_free(address, stride, read_word)
     }
 
     fn size_of_new_block(&self, address: u64, read_word: &dyn Fn(u64) -> u64) -> Option<u64> {
