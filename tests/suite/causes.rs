@@ -177,6 +177,23 @@ fn what_piles_up_in_a_package_is_the_packages_unless_that_is_the_users_own() {
     assert!(capture.report(&["--own", "nonesuch"]).contains("changes nothing"));
 }
 
+fn look_at_shared_tables(function: &str) -> Capture {
+    inspect(&Program::start(Command::new(python3()).arg(fixture("shared_tables.py")).arg(function)), &[])
+}
+
+#[test]
+fn the_table_of_loggers_is_not_blamed_on_a_library_that_has_a_logger() {
+    let capture = look_at_shared_tables("loggers");
+    assert_keys(&capture, json!({"holder": "logging.Logger.manager.loggerDict"}));
+    assert!(first(&capture)["advice"].to_string().contains("getLogger()"), "{}", capture.text);
+}
+
+#[test]
+fn the_unused_end_of_a_compiled_pattern_holds_nothing() {
+    let capture = look_at_shared_tables("patterns");
+    assert_exact(capture.figure("object_totals/garbage_bytes"), 40.0 * MIB, "the cycle");
+}
+
 #[test]
 #[ignore = "needs scripts/test"]
 fn a_chain_is_folded() {

@@ -191,7 +191,22 @@ fn add_modules(tree: &mut HolderTree, modules: &[PythonModule], origin: Origin, 
             tree.adopt(module.object, module.dict);
         }
     }
+    if origin == Origin::Library {
+        // What a class has for all its instances is not the affair of a library that has one, such as a logger.
+        tree.spread_where(|tree, from, to| tree.rank(from, to) <= most && is_namespace(tree, from));
+    }
     tree.spread(most);
+}
+
+/// Whether the block is a class, or the dictionary of a module or a class, or the table of such a dictionary.
+fn is_namespace(tree: &HolderTree, id: BlockId) -> bool {
+    let shape = |id| tree.graph.shape_of(id);
+    let mut owners = tree.path_up(id).filter(|&id| !tree.graph.kind(id).is_storage()).map(shape);
+    match owners.next().flatten() {
+        Some(Shape::Type) => true,
+        Some(Shape::Dict) => matches!(owners.next().flatten(), Some(Shape::Module | Shape::Type)),
+        _ => false,
+    }
 }
 
 fn add_frames(tree: &mut HolderTree, frames: &[FrameRoots], origin: Origin, most: EdgeRank, groups: &mut FrameGroups) {

@@ -137,6 +137,10 @@ impl<'a> Object<'a> {
             // Its bytecode follows.
             (Shape::Code, _) => self.address + self.class.basic_size,
             _ if self.class.has_inline_values() => self.address + self.class.basic_size,
+            // Such items are numbers, as in a compiled pattern, and may stop short of the size that its type gives.
+            _ if (2..WORD).contains(&self.class.item_size) && self.class.dict_offset >= 0 => {
+                self.address + self.class.basic_size
+            }
             _ => self.address + self.size(),
         }
     }

@@ -49,7 +49,8 @@ pub fn describe(analysis: &Analysis, finding: &Finding) -> FindingText {
     if let Some(advice) = finding.holder.as_ref().filter(|_| is_general).and_then(remedies::for_function_cache) {
         wording.advice = advice;
     }
-    if let Some(advice) = finding.holder.as_ref().and_then(|holder| remedies::for_notebook(&holder.path)) {
+    let by_path = |path| remedies::for_notebook(path).or_else(|| remedies::for_loggers(path));
+    if let Some(advice) = finding.holder.as_ref().and_then(|holder| by_path(&holder.path)) {
         wording.advice = advice;
     }
     let message = wording.message

@@ -164,7 +164,11 @@ fn lost_blocks(finding: &Finding, leak: &Leak) -> Explanation {
         "A search for pointers to them, in all memory but the data of large arrays, tensors and strings, found none to \
          nearly all of them.".to_owned();
     let Some(owner) = owner(finding, leak) else {
-        let next = if finding.site.is_none() { RECORD_TO_FIND } else { "Look for it in what this line calls." };
+        let next = match (finding.site, finding.rise) {
+            (Some(_), _) => "Look for it in what this line calls.",
+            (None, Some(_)) => "Record for longer, so that a sample meets one of these blocks.",
+            (None, None) => RECORD_TO_FIND,
+        };
         return Explanation {
             summary: "native code loses blocks".into(),
             reason,
@@ -261,7 +265,8 @@ fn chain(finding: &Finding, holder: &HolderEvidence) -> Explanation {
 }
 
 fn library_state(finding: &Finding, holder: &HolderEvidence) -> Explanation {
-    let library = finding.package.as_ref().map_or("a library".into(), ToString::to_string);
+    let module = holder.chain.first().filter(|_| holder.origin == Origin::Library).map(|link| link.step.clone());
+    let library = finding.package.as_ref().map(ToString::to_string).or(module).unwrap_or("a library".into());
     let advice = if finding.rise.is_none() {
         "If that is more than its work needs, record the process to see whether it grows.".into()
     } else if finding.package.is_some() {

@@ -49,6 +49,14 @@ pub fn for_function_cache(holder: &HolderEvidence) -> Option<String> {
     })
 }
 
+pub fn for_loggers(path: &str) -> Option<String> {
+    path.ends_with(".manager.loggerDict").then(|| {
+        "logging keeps every logger for ever, with its handlers. Use a fixed name in getLogger(), and put what varies \
+         into the message or a LoggerAdapter."
+            .into()
+    })
+}
+
 /// For what IPython keeps by itself, by the path of its holder. `tests/suite/notebooks.rs` proves each.
 pub fn for_notebook(path: &str) -> Option<String> {
     if path.starts_with("sys.last_traceback") {
