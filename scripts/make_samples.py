@@ -212,7 +212,7 @@ def cgroup() -> None:
 
 
 def aarch64() -> None:
-    script = "echo example >/proc/sys/kernel/hostname && MEMATTACH_ARM_PROBES=1 memattach demo -o capture"
+    script = "echo example >/proc/sys/kernel/hostname && memattach demo -o capture"
     # With this machine's environment, since the guest's memattach is built first.
     subprocess.run([ROOT / "scripts/vm-run", "--arch", "aarch64", "bash", "-c", script], check=True)
 

@@ -47,8 +47,6 @@ pub use host::limits::LARGEST_PAGE;
 pub use host::limits::TLS_TABLE_POINTER;
 /// The end of the addresses that the kernel gives to a process by default.
 pub use host::limits::USER_SPACE_END;
-/// Whether probes may be planted on this processor, or why not.
-pub use host::limits::probes_are_allowed;
 /// What shows a shadow stack. The probes change return addresses, which that would take for an attack.
 pub use host::limits::shadow_stack_sign;
 /// What a thread would lose by running our code, besides its general registers.

@@ -44,7 +44,7 @@ mod extended {
         };
 
         let unprobed = summary("unprobed");
-        assert!(unprobed["warnings"].to_string().contains("MEMATTACH_ARM_PROBES=1"), "{said}");
+        assert!(unprobed["warnings"].to_string().contains("--no-probes was given"), "{said}");
         assert!(unprobed["findings"][0]["site"]["function"].to_string().contains("ThumbnailService"), "{said}");
 
         let demo = summary("demo");

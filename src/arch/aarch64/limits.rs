@@ -7,15 +7,6 @@ pub const LARGEST_PAGE: u64 = 64 << 10;
 pub const TLS_TABLE_POINTER: u64 = 0;
 pub const USER_SPACE_END: u64 = 1 << 48;
 
-/// Test programs have crashed under them, for no known cause.
-/// The error completes the sentence "No probes were planted, because …".
-pub fn probes_are_allowed() -> Result<(), &'static str> {
-    match std::env::var_os("MEMATTACH_ARM_PROBES") {
-        Some(value) if value == "1" => Ok(()),
-        _ => Err("on Arm they are not yet shown to be safe. For a job that may crash, set MEMATTACH_ARM_PROBES=1"),
-    }
-}
-
 /// Only the flags of a process's mappings show its Guarded Control Stack. They are slow to read, so the processor is
 /// asked first.
 pub fn shadow_stack_sign(hardware_capabilities: u64) -> Option<ProcessLine> {

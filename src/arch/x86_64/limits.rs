@@ -7,10 +7,6 @@ pub const LARGEST_PAGE: u64 = 4096;
 pub const TLS_TABLE_POINTER: u64 = 8;
 pub const USER_SPACE_END: u64 = 0x7fff_ffff_f000;
 
-pub fn probes_are_allowed() -> Result<(), &'static str> {
-    Ok(())
-}
-
 pub fn shadow_stack_sign(_hardware_capabilities: u64) -> Option<ProcessLine> {
     Some(ProcessLine { file: "status", key: "x86_Thread_features:", word: "shstk" })
 }

@@ -16,7 +16,6 @@ pub fn clear_for_probes(process: &Process, probing: Probing, is_held: bool) -> R
     if probing == Probing::Never {
         return Err("--no-probes was given".into());
     }
-    crate::arch::probes_are_allowed()?;
     if process.has_shadow_stack() {
         return Err("it runs with a shadow stack, which would take them for an attack".into());
     }
