@@ -217,7 +217,8 @@ fn threads_and_tasks_that_pile_up_are_counted_by_their_function() {
 #[ignore = "needs scripts/test"]
 fn fragmentation_that_goes_on_is_a_problem_and_trimming_gives_back_what_is_promised() {
     let mut leaking = start(&python("3.12"), "fragmentation");
-    let capture = leaking.record(1000);
+    // Without the first snapshot, ten samples of the blocks that stay are needed. These steps give about 27.
+    let capture = leaking.record(STEPS);
     assert_diagnosis(&capture, "fragmentation", json!({"cause": "fragmentation"}));
     let without_first_snapshot = capture.report(&["--from", "1s", "--format", "json"]);
     let summary: Value = serde_json::from_str(&without_first_snapshot).unwrap();
