@@ -1,7 +1,7 @@
 //! What differs between two captures.
 
 use super::call_tree::TreeBuilder;
-use super::names::file_name;
+use super::names::{file_name, function_of_statement};
 use super::{Amount, Analysis, Figure, Selection, Shown, Tree};
 use crate::recording::{Account, FrameId, Process, Recording};
 use std::collections::BTreeMap;
@@ -82,7 +82,8 @@ pub struct Comparison<'a> {
 fn lasting_name(analysis: &Analysis, frame: FrameId) -> String {
     let (facts, label) = (&analysis.recording.frames[frame as usize], &analysis.labels[frame as usize]);
     let file = file_name(facts.file.as_deref().or(facts.module.as_deref()).unwrap_or_default());
-    let function = label.name.split("+0x").next().unwrap_or_default();
+    // Which of a line's functions names it depends on the samples.
+    let function = function_of_statement(label.name.split("+0x").next().unwrap_or_default());
     format!("{function}\n{file}\n{}", facts.source.as_deref().unwrap_or_default())
 }
 

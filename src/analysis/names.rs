@@ -74,6 +74,15 @@ pub fn project_path<'a>(path: &'a str, roots: &[&str]) -> &'a str {
     inside.unwrap_or_else(|| if path.starts_with('/') { last_two() } else { path }).trim_start_matches("./")
 }
 
+/// The function that has a comprehension or a lambda in it. Any other function is its own.
+pub fn function_of_statement(mut name: &str) -> &str {
+    const EXPRESSIONS: [&str; 5] = ["<genexpr>", "<listcomp>", "<setcomp>", "<dictcomp>", "<lambda>"];
+    while let Some(outer) = EXPRESSIONS.iter().find_map(|expression| name.strip_suffix(expression)) {
+        name = if outer.is_empty() { "<module>" } else { outer.trim_end_matches('.').trim_end_matches(".<locals>") };
+    }
+    name
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -118,5 +127,11 @@ mod tests {
         fn no_name_grows_or_vanishes(name in "(operator|[a<>():é -]){1,40}") {
             prop_assert!((1..=name.len()).contains(&without_lists(&name).len()));
         }
+    }
+
+    #[test]
+    fn a_comprehension_belongs_to_the_function_around_it() {
+        let names = ["A.f.<locals>.<listcomp>", "f.<locals>.<lambda>.<locals>.<genexpr>", "<dictcomp>", "f.<locals>.g"];
+        assert_eq!(names.map(function_of_statement), ["A.f", "f", "<module>", "f.<locals>.g"]);
     }
 }

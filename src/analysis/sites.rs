@@ -1,6 +1,7 @@
 //! Groups stacks by the line to blame: the innermost frame of the user's own code.
 
 use super::labels::Plumbing;
+use super::names::function_of_statement;
 use super::thresholds::DEEPEST_CALLBACK;
 use super::{Amount, Analysis, Label, Role, Selection};
 use crate::recording::{Frame, FrameId, FrameKind, PROBABLY_FOR, Recording, StackId, WAITED_FOR, is_system_library};
@@ -64,7 +65,7 @@ pub fn of(recording: &Recording, labels: &[Label]) -> Vec<Site> {
 
 /// Whether Python has made the function out of a part of a statement.
 fn is_expression(frame: &Frame) -> bool {
-    ["<genexpr>", "<listcomp>", "<setcomp>", "<dictcomp>", "<lambda>"].iter().any(|name| frame.name.ends_with(name))
+    function_of_statement(&frame.name) != frame.name
 }
 
 /// Where a stack has the native function outside the interpreter that is nearest to its end. Python code that this
