@@ -5,6 +5,7 @@ use crate::arch::PageSize;
 use crate::probe::channel::{Channel, Switch};
 use crate::recording::Ending;
 use crate::remote::Target;
+use crate::remote::procfs::process::JobStop;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
@@ -15,6 +16,8 @@ pub struct SessionState {
     pub modules: SharedModules,
     pub began: Instant,
     pub rss_start: u64,
+    /// Whether job control had stopped the process before it was touched.
+    pub stop_at_start: Option<JobStop>,
     /// Whether a watchpoint has seen an extension take a reference that it still has.
     pub has_extensions_reference: AtomicBool,
     /// Where PyTorch may keep the node that a thread is running. It is looked for once a model is known.
@@ -30,6 +33,7 @@ impl SessionState {
         loaded: LoadedModules,
         channel: Arc<Channel>,
         rss_start: u64,
+        stop_at_start: Option<JobStop>,
         mapping_count: usize,
         may_queue: bool,
     ) -> Self {
@@ -38,6 +42,7 @@ impl SessionState {
             channel,
             began: Instant::now(),
             rss_start,
+            stop_at_start,
             may_queue: AtomicBool::new(may_queue),
             running_node_offsets: OnceLock::new(),
             has_extensions_reference: AtomicBool::new(false),

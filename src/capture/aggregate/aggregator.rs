@@ -164,10 +164,9 @@ impl<P: ProcessView> Aggregator<P> {
     }
 
     fn notice_stop(&mut self) {
-        if self.process.is_stopped() {
+        self.was_always_stopped = self.was_always_stopped && self.process.has_stayed_stopped();
+        if self.was_always_stopped || self.process.is_stopped() {
             self.warn(STOPPED_WARNING);
-        } else {
-            self.was_always_stopped = false;
         }
     }
 

@@ -47,6 +47,10 @@ impl ProcessView for LiveProcess<'_> {
         self.state.target.process.is_stopped()
     }
 
+    fn has_stayed_stopped(&self) -> bool {
+        self.state.stop_at_start.is_some_and(|stop| !self.state.target.process.has_run_since(stop))
+    }
+
     fn is_intact(&self) -> bool {
         self.state.is_intact()
     }

@@ -35,6 +35,10 @@ pub trait ProcessView {
     fn has_probes(&self) -> bool;
     /// By job control, as with Ctrl-Z.
     fn is_stopped(&self) -> bool;
+    /// Whether it was stopped like that from the start, and shows no sign of having run.
+    fn has_stayed_stopped(&self) -> bool {
+        false
+    }
     /// Whether what was just read from it can be believed.
     fn is_intact(&self) -> bool;
 

@@ -55,6 +55,7 @@ impl Session {
             identity.missed_ms = 0;
         }
         let rss = process.rss().unwrap_or(0);
+        let stop_at_start = process.job_stop();
         let mappings = process.mappings()?;
         let mut intervals = IntervalController::new();
         let clearance = clear_for_probes(process, context.options.probing, held.is_some());
@@ -82,7 +83,7 @@ impl Session {
             }
         };
         Ok(Planted {
-            state: Arc::new(SessionState::new(loaded, channel, rss, mappings.len(), may_queue)),
+            state: Arc::new(SessionState::new(loaded, channel, rss, stop_at_start, mappings.len(), may_queue)),
             classifier: AddressClassifier::new(mappings, process.heap_start(), probes.is_ok()),
             identity,
             held_at_start: Duration::ZERO,

@@ -31,6 +31,13 @@ pub struct Process {
     memory: File,
 }
 
+/// A stop by job control or SIGSTOP.
+#[derive(Clone, Copy)]
+pub struct JobStop {
+    /// How long the process had run its own code by then.
+    user_ticks: u64,
+}
+
 /// By the class in its ELF header. A program that cannot be read is taken to be like ourselves.
 fn pointer_width(executable: &std::path::Path) -> u8 {
     let mut identity = [0; 5];
@@ -115,7 +122,19 @@ impl Process {
 
     /// Whether job control or SIGSTOP has stopped it. A stop by a tracer does not count.
     pub fn is_stopped(&self) -> bool {
-        self.thread_stat(self.live_thread()).is_some_and(|stat| stat.state == 'T')
+        self.job_stop().is_some()
+    }
+
+    /// That stop, if there is one now.
+    pub fn job_stop(&self) -> Option<JobStop> {
+        let stat = self.thread_stat(self.live_thread()).filter(|stat| stat.state == 'T')?;
+        Some(JobStop { user_ticks: stat.utime })
+    }
+
+    /// Being runnable is no sign of that, since a stopped thread is woken for a moment whenever a tracer lets it go.
+    pub fn has_run_since(&self, stop: JobStop) -> bool {
+        // Even such a moment may complete a tick.
+        self.thread_stat(self.live_thread()).is_none_or(|stat| stat.state == 'S' || stat.utime > stop.user_ticks + 1)
     }
 
     /// `None` if a thread is running, since the kernel adds up that one's time only now and then.
@@ -305,4 +324,38 @@ impl Memory for Process {
 
 fn is_forked(main_thread: &Stat) -> bool {
     main_thread.flags & StatFlags::PF_FORKNOEXEC.bits() != 0
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use nix::sys::ptrace;
+    use nix::sys::signal::{Signal, kill};
+    use nix::sys::wait::{WaitPidFlag, waitpid};
+    use std::process::{Command, Stdio};
+
+    #[test]
+    fn a_stopped_process_has_not_run_when_a_tracer_has_held_it() {
+        let mut child = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
+        let pid = nix::unistd::Pid::from_raw(child.id() as i32);
+        kill(pid, Signal::SIGSTOP).unwrap();
+        waitpid(pid, Some(WaitPidFlag::WUNTRACED)).unwrap();
+        let process = Process::open(pid.as_raw()).unwrap();
+        let stop = process.job_stop().unwrap();
+
+        ptrace::seize(pid, ptrace::Options::empty()).unwrap();
+        waitpid(pid, None).unwrap();
+        let while_held = (process.is_stopped(), process.has_run_since(stop));
+        ptrace::detach(pid, None).unwrap();
+        let once_released = process.has_run_since(stop);
+        kill(pid, Signal::SIGCONT).unwrap();
+        assert_eq!((while_held, once_released), ((false, false), false));
+
+        let deadline = std::time::Instant::now() + Duration::from_secs(60);
+        while !process.has_run_since(stop) {
+            assert!(std::time::Instant::now() < deadline, "it was continued");
+            std::thread::yield_now();
+        }
+        child.wait().unwrap();
+    }
 }
