@@ -1,10 +1,14 @@
 //! Answers the probes, and takes in page faults. Target threads wait for this, so it only copies, and opens no file of theirs.
 
-use super::address_classifier::{AddressClassifier, RegionKind};
+mod blocks;
+mod faults;
+mod ticks;
+
+use super::address_classifier::AddressClassifier;
 use super::batch_builder::{BatchBuilder, ThreadContext};
 use super::burst::Burst;
 use super::device_sampler::DeviceSampler;
-use super::events::{BlockId, CopiedStack, Event, Origin, Sample, TensorSource};
+use super::events::{CopiedStack, Origin, TensorSource};
 use super::intervals::IntervalController;
 use super::loss_search::LossSearch;
 use super::mappings::{Mappings, SampledBlock};
@@ -14,20 +18,12 @@ use super::queueing::Queueing;
 use super::step_sampler::StepSampler;
 use super::training_calls::TrainingCalls;
 use super::watchpoints::Watchpoints;
-use crate::arch::ThreadState;
 use crate::capture::state::SessionState;
 use crate::probe::ProbeKind;
-use crate::probe::channel::{
-    FreedList, Mailbox, MappingChange, MappingChanges, Purpose, QueuedSample, SampleStream, SampledCall, Watched,
-};
-use crate::recording::{Ending, RootLayout};
+use crate::probe::channel::{Mailbox, MappingChanges, Purpose, SampleStream, SampledCall, Watched};
+use crate::recording::RootLayout;
 use crate::remote::memory::ranges::Ranges;
-use crate::remote::perf::event::PerfSample;
-use crate::remote::perf::page_faults::FaultKind;
-use crate::remote::procfs::maps;
-use crate::remote::ptrace::stop::Thread;
 use rustc_hash::FxHashSet;
-use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
@@ -293,226 +289,5 @@ impl<'a> Sampler<'a> {
             return SampleStream::NEXT_BLOCK;
         }
         self.intervals.next_countdown(stream)
-    }
-
-    /// `count` is how many faults this one stands for.
-    pub fn note_fault(&mut self, fault: PerfSample, kind: FaultKind, count: u64) {
-        let began = Instant::now();
-        let process = &self.state.target.process;
-        self.catch_up();
-        let is_copy = self.shared_pages.as_ref().is_some_and(|shared| shared.contains(fault.address));
-        let is_repeated =
-            !is_copy && self.resident_pages.as_ref().is_some_and(|resident| resident.contains(fault.address));
-        let region_kind =
-            if is_copy { RegionKind::Shared } else { self.classifier.region_kind(process, fault.address) };
-        // Old memory that has to be read from a disk was touched before: it comes back from swap.
-        let is_swapped_in = kind == FaultKind::Major && region_kind == RegionKind::Old;
-        if region_kind != RegionKind::Probed && !is_repeated && !is_swapped_in {
-            let thread = ThreadContext {
-                thread_pointer: process.thread_pointer(fault.tid).unwrap_or(0),
-                tid: fault.tid as u32,
-                registers: fault.registers,
-                stack: Some(fault.stack),
-            };
-            let page = fault.address - fault.address % fault.page_size;
-            let sample = self.batches.take_sample(
-                thread,
-                Origin::Fault(region_kind),
-                page..page.saturating_add(fault.page_size),
-                count as f64,
-            );
-            self.batches.allocated(sample);
-        }
-        self.batches.progress.waited_ns += began.elapsed().as_nanos() as u64;
-    }
-
-    pub fn note_faulting_thread(&mut self, thread: &Thread, bytes: u64, region_kind: RegionKind) {
-        let began = Instant::now();
-        let page = self.state.page_size().bytes();
-        let ThreadState { registers, thread_pointer } = thread.state();
-        let thread = ThreadContext { tid: thread.tid.as_raw() as u32, thread_pointer, registers, stack: None };
-        let sample =
-            self.batches.take_sample(thread, Origin::Polled(region_kind), 0..page, (bytes / page).max(1) as f64);
-        self.batches.allocated(sample);
-        self.batches.progress.waited_ns += began.elapsed().as_nanos() as u64;
-    }
-
-    fn watch_block(&mut self, address: u64, note: SampledBlock) -> bool {
-        // An allocator inside this one has reported the same block.
-        if let Some(inner) = self.watched.remove(address) {
-            self.note_free(inner, Vec::new());
-        }
-        self.watched.insert(address, note)
-    }
-
-    fn watch_mapping(&mut self, address: u64, note: SampledBlock) -> bool {
-        // What we still list there was unmapped behind our back, or the news is still on its way.
-        self.unmap(address..address + note.size, u64::MAX);
-        self.mappings.insert(address, note, self.changes.begun());
-        true
-    }
-
-    /// Takes in all that the probes have left without waiting: changes to the mappings, samples and frees.
-    pub fn catch_up(&mut self) {
-        for change in self.changes.take() {
-            match change {
-                MappingChange::Mapped(range) => self.classifier.map(range),
-                MappingChange::Unmapped { number, range } => {
-                    self.classifier.unmap(range.clone());
-                    self.unmap(range, number);
-                }
-                MappingChange::Overrun => self.forget_vanished_mappings(),
-            }
-        }
-        for (freed_before, sample) in self.queueing.take() {
-            self.note_frees(freed_before);
-            match sample {
-                Some(sample) => self.note_queued(sample),
-                None => self.dropped += 1,
-            }
-        }
-        self.note_frees(self.watched.newly_freed());
-    }
-
-    fn note_queued(&mut self, queued: QueuedSample) {
-        let QueuedSample { stream, address, entry, next_mean, call: SampledCall { kind, size, .. }, .. } = queued;
-        let (id, scale) = (self.batches.new_id(), self.intervals.queued(stream, size, next_mean));
-        if self.queueing.includes(stream) {
-            self.queueing.set_mean(stream, self.intervals.mean_for_queue(stream));
-        }
-        if !self.watched.adopt(entry, address, SampledBlock { id, stream, scale, size }) {
-            self.intervals.freed(stream, scale * size as f64);
-            self.dropped += 1;
-            return;
-        }
-        let stack = self.queueing.stack_of(queued, &mut self.batches.frames);
-        let origin = Origin::Call { kind, maps_a_file: false };
-        self.batches.allocated(Box::new(Sample { id, range: address..address + size, scale, origin, stack }));
-        if let Some(note) = self.watched.take_if_freed(entry) {
-            self.note_free(note, Vec::new());
-        }
-    }
-
-    fn note_frees(&mut self, list: FreedList) {
-        let notes = self.watched.take_freed(list);
-        for note in &notes {
-            self.sections.note_free(&mut self.batches, note.id);
-        }
-        for note in notes {
-            self.note_free(note, Vec::new());
-        }
-    }
-
-    fn unmap(&mut self, range: Range<u64>, number: u64) {
-        for cut in self.mappings.unmap(range, number, || self.batches.new_id()) {
-            self.sections.note_free(&mut self.batches, cut.note.id);
-            self.note_free(cut.note, cut.remains);
-        }
-    }
-
-    fn forget_vanished_mappings(&mut self) {
-        let ranges = self.mappings.ranges();
-        if ranges.is_empty() {
-            return;
-        }
-        let Ok(current) = self.state.target.process.mappings() else { return };
-        for range in ranges.into_iter().filter(|range| maps::find(&current, range.start).is_none()) {
-            self.unmap(range, u64::MAX);
-        }
-    }
-
-    fn note_free(&mut self, note: SampledBlock, remains: Vec<(BlockId, Range<u64>)>) {
-        let kept: u64 = remains.iter().map(|(_, range)| range.end - range.start).sum();
-        self.intervals.freed(note.stream, note.scale * (note.size - kept) as f64);
-        self.watchpoints.note_free(note.id);
-        self.batches.note(Event::Freed { id: note.id, remains });
-    }
-
-    /// Returns the target's end, if that has come.
-    pub fn end_tick(&mut self) -> Option<Ending> {
-        let channel = &self.state.channel;
-        self.catch_up();
-        // In this order, an RSS that is already shrinking for the exit is never taken.
-        let rss = self.state.target.process.rss();
-        let ending = self.state.ending();
-        if let (Some(rss), None) = (rss, ending) {
-            self.batches.progress.rss_end = rss;
-            self.sections.end_tick(&mut self.batches);
-        }
-
-        if ending.is_some() || self.ticks.is_multiple_of(TICKS_PER_SWEEP) {
-            let high = high_water(self.state);
-            if high > self.high_water_before && self.state.is_intact() {
-                self.batches.progress.rss_high = high;
-            }
-        }
-        let now = Instant::now();
-        let waited = channel.waited().saturating_sub(self.waited_in_probes);
-        self.waited_in_probes += waited;
-        let seconds = (now - self.last_tick).as_secs_f64();
-        let for_devices = self.devices.end_tick(&mut self.batches, &self.steps, seconds);
-        let had_burst =
-            self.losses.end_tick(waited, &mut self.watchpoints) | self.steps.end_tick(&mut self.batches, waited);
-        let for_queue = channel.spent_on_queueing().saturating_sub(self.spent_on_queueing);
-        self.spent_on_queueing += for_queue;
-        let for_samples = if had_burst { 0.0 } else { waited.saturating_sub(for_queue).as_secs_f64() - for_devices };
-        self.intervals.note_queueing_time(for_queue.as_secs_f64());
-        self.intervals.advance(seconds, for_samples.max(0.0));
-        if self.needs_waiting_threads() {
-            self.queueing.close()
-        } else {
-            self.queueing.review()
-        }
-        let lost_before = self.batches.progress.lost;
-        let last_ms = self.batches.progress.elapsed_ms;
-        self.batches.progress.elapsed_ms = (now - self.began).as_millis() as u64;
-        self.last_tick = now;
-        self.ticks += 1;
-
-        // A thread gave up on us. Frees were still followed, so the gap makes no false leak.
-        let had_gap = !channel.set_sampling(true);
-        self.dropped += channel.collect_abandoned();
-        self.batches.progress.lost = self.dropped.saturating_add(channel.missed());
-        let has_unanswered = had_gap || self.batches.progress.lost != lost_before;
-        if has_unanswered {
-            self.steps.end(&mut self.batches);
-        }
-        if has_unanswered || self.ticks.is_multiple_of(TICKS_PER_SWEEP) {
-            self.renew_countdowns(has_unanswered);
-        }
-        self.batches.gap = had_gap.then_some((last_ms, self.batches.progress.elapsed_ms));
-        self.batches.progress.waited_ns += waited.as_nanos() as u64;
-        self.batches.progress.longest_wait_ns = channel.longest_wait().as_nanos() as u64;
-        self.batches.progress.wait_histogram = channel.wait_histogram();
-        ending
-    }
-
-    /// Narrows the intervals of streams that have gone quiet, and restarts countdowns that got no answer.
-    fn renew_countdowns(&mut self, restart: bool) {
-        let channel = &self.state.channel;
-        let process = &self.state.target.process;
-        // A queued sample that is still in its slot must be weighed by the old interval.
-        self.catch_up();
-        let stale = self.intervals.stale_streams();
-        if stale.is_empty() && !restart && !self.ticks.is_multiple_of(5 * TICKS_PER_SWEEP) {
-            return;
-        }
-        let countdowns = channel.countdowns(process);
-        for (stream, countdown) in SampleStream::all().filter_map(|s| Some((s, *countdowns.get(usize::from(s.0))?))) {
-            // A countdown that has run out may have a sample on its way, which is weighted by the old interval.
-            match (self.burst_with(stream), countdown) {
-                (Some(_), _) if !restart => {}
-                (Some(burst), _) => {
-                    burst.leave(stream);
-                    channel.set_countdown(process, stream, self.intervals.redraw(stream));
-                }
-                (None, None) => channel.set_countdown(process, stream, self.intervals.redraw(stream)),
-                (None, Some(_)) if stale.contains(&stream) => {
-                    self.queueing.set_mean(stream, None);
-                    channel.set_countdown(process, stream, self.intervals.next_countdown(stream));
-                }
-                (None, Some(_)) => {}
-            }
-        }
     }
 }
