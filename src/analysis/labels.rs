@@ -2,6 +2,7 @@
 
 use super::names::{cython_name, file_name, project_path, without_lists};
 use crate::recording::{Frame, FrameKind, Holder, Origin, Recording, is_installed, is_libc};
+use rustc_hash::FxHashSet;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Role {
@@ -123,6 +124,8 @@ const CALL_WRAPPERS: [(&str, &str); 7] = [
     ("<frozen runpy>", "_run_module_as_main"),
     ("<frozen runpy>", "_run_code"),
 ];
+/// How the lines of a package's launcher begin. One of them tidies the command's name.
+const LAUNCHER_LINES: [&str; 5] = ["import ", "from ", "if ", "sys.argv[0] =", "sys.exit("];
 /// Native functions that only lead from Python into an extension, by a part of their name.
 const TRAMPOLINES: [&str; 12] = [
     "__Pyx_CyFunction",
@@ -150,8 +153,26 @@ pub fn of_frames(recording: &Recording, frames: &[Frame]) -> Vec<Label> {
         roots: script_folders.chain(identities().map(|identity| identity.working_directory.as_str())).collect(),
         interpreters: identities().filter_map(|identity| Some(identity.python.as_ref()?.1.as_str())).collect(),
         executables: identities().map(|identity| identity.executable.as_str()).collect(),
+        launchers: launchers(&recording.frames),
     };
     frames.iter().map(|frame| context.label(frame)).collect()
+}
+
+/// The commands that installers write for a package, such as `bin/pytest`. They only import a function and call it.
+fn launchers(frames: &[Frame]) -> FxHashSet<&str> {
+    let is_command = |file: &&str| file.rsplit('/').nth(1) == Some("bin") && !file.ends_with(".py");
+    let in_commands = || frames.iter().filter_map(|frame| Some((frame.file.as_deref().filter(is_command)?, frame)));
+    let starts_with = |frame: &Frame, start: &str| {
+        frame.name == "<module>" && frame.source.as_ref().is_some_and(|line| line.starts_with(start))
+    };
+    let mut files: FxHashSet<_> =
+        in_commands().filter(|(_, frame)| starts_with(frame, "sys.exit(")).map(|(file, _)| file).collect();
+    for (file, frame) in in_commands() {
+        if !LAUNCHER_LINES.iter().any(|start| starts_with(frame, start)) {
+            files.remove(file);
+        }
+    }
+    files
 }
 
 struct Context<'a> {
@@ -159,6 +180,7 @@ struct Context<'a> {
     roots: Vec<&'a str>,
     interpreters: Vec<&'a str>,
     executables: Vec<&'a str>,
+    launchers: FxHashSet<&'a str>,
 }
 
 impl Context<'_> {
@@ -184,10 +206,12 @@ impl Context<'_> {
                 .any(|&(file, name)| path == file && frame.name.ends_with(name))
                 .then_some(Plumbing::Calling),
         });
+        let is_launcher = self.launchers.contains(file);
+        let plumbing = plumbing.or(is_launcher.then_some(Plumbing::Calling));
         // Code made by `exec` or typed at a prompt has no file to send the user to.
         let is_generated =
             file.starts_with('<') && frame.name != "<module>" && !file.contains("input") && file != "<stdin>";
-        let is_generated = is_generated || is_from_inductor(file);
+        let is_generated = is_generated || is_launcher || is_from_inductor(file);
         let role = if (in_library.is_some() && !self.recording.is_own(frame)) || is_generated {
             Role::Library
         } else {

@@ -23,24 +23,29 @@ pub fn of(recording: &Recording, labels: &[Label]) -> Vec<Site> {
         (FrameKind::Native | FrameKind::Python, _) => 1,
         _ => 0,
     };
+    // A comprehension or a lambda is on the same line as the statement that holds it, whose function names the line.
+    let is_part_of = |inner: FrameId, outer: FrameId| {
+        let (inner, outer) = (&recording.frames[inner as usize], &recording.frames[outer as usize]);
+        inner.line == outer.line && inner.file == outer.file && is_expression(inner)
+    };
     let mut blamed: Vec<FrameId> = Vec::with_capacity(recording.nodes.len());
     for node in &recording.nodes {
         let outer = node.parent.map(|parent| blamed[parent as usize]);
-        blamed.push(outer.filter(|&outer| rank(outer) > rank(node.frame)).unwrap_or(node.frame));
+        let serves_better = |&outer: &FrameId| rank(outer) > rank(node.frame) || is_part_of(node.frame, outer);
+        blamed.push(outer.filter(serves_better).unwrap_or(node.frame));
     }
 
     let mut sites = Vec::<Site>::new();
     for (number, process) in recording.processes.iter().enumerate() {
         let mut known = FxHashMap::default();
         let mut site_of = |sites: &mut Vec<Site>, frame: FrameId| {
-            // A comprehension or a lambda is on the same line as the statement that holds it.
             let facts = &recording.frames[frame as usize];
             let key = (&facts.file, facts.line, facts.line.is_none().then_some(&facts.name));
             let index = *known.entry(key).or_insert_with(|| {
                 sites.push(Site { process: number, frame, stacks: Vec::new() });
                 sites.len() - 1
             });
-            // The statement's own function names the line.
+            // A generator or a lambda may also run after its statement.
             if is_expression(&recording.frames[sites[index].frame as usize]) && !is_expression(facts) {
                 sites[index].frame = frame;
             }

@@ -63,13 +63,14 @@ fn a_chroot() {
     assert_eq!(capture.summary["processes"][0]["live"]["sites"][0]["site"].get("source"), None);
 }
 
-#[test]
-#[ignore = "needs scripts/test"]
-fn a_library_that_pip_has_installed_beside_the_users_code_is_not_blamed() {
+/// A folder with a package and its command, as `pip install --target` leaves them.
+fn install_loader() -> tempfile::TempDir {
     let folder = tempfile::tempdir().unwrap();
     let make_wheel = r"import zipfile
 with zipfile.ZipFile('loader-1-py3-none-any.whl', 'w') as wheel:
     wheel.writestr('loader/__init__.py', 'def load():\n    return bytes([1]) * (64 << 20)')
+    wheel.writestr('loader/cli.py', 'def main():\n    main.data = bytes([1]) * (64 << 20)')
+    wheel.writestr('loader-1.dist-info/entry_points.txt', '[console_scripts]\nload = loader.cli:main')
     wheel.writestr('loader-1.dist-info/METADATA', 'Metadata-Version: 2.1\nName: loader\nVersion: 1')
     wheel.writestr('loader-1.dist-info/WHEEL', 'Wheel-Version: 1.0\nRoot-Is-Purelib: true')
     wheel.writestr('loader-1.dist-info/RECORD', '')";
@@ -77,6 +78,26 @@ with zipfile.ZipFile('loader-1-py3-none-any.whl', 'w') as wheel:
     for arguments in [&["-c", make_wheel][..], &install] {
         run(Command::new(python_with_torch()).args(arguments).current_dir(&folder));
     }
+    folder
+}
+
+#[test]
+#[ignore = "needs scripts/test"]
+fn the_launcher_of_a_packages_command_is_not_blamed() {
+    let folder = install_loader();
+    let mut command = memattach();
+    command.args(["run", "-o"]).arg(folder.path().join("capture")).arg("--").arg(python("3.12"));
+    command.arg(folder.path().join("bin/load")).env("PYTHONPATH", folder.path());
+    let text = String::from_utf8(command.output().unwrap().stderr).unwrap();
+    let capture = Capture::read(text, folder);
+    let sites = &capture.process()["peak"]["sites"];
+    assert!(sites[0]["site"]["function"] == "main" && !sites.to_string().contains("sys.exit"), "{sites:#}");
+}
+
+#[test]
+#[ignore = "needs scripts/test"]
+fn a_library_that_pip_has_installed_beside_the_users_code_is_not_blamed() {
+    let folder = install_loader();
     fs::write(folder.path().join("handler.py"), "import loader\ndef handle():\n    return loader.load()").unwrap();
     let mut program =
         Program::start(Command::new(python("3.12")).arg(fixture("orders.py")).env("PYTHONPATH", folder.path()));
