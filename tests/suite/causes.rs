@@ -186,6 +186,8 @@ fn the_table_of_loggers_is_not_blamed_on_a_library_that_has_a_logger() {
     let capture = look_at_shared_tables("loggers");
     assert_keys(&capture, json!({"holder": "logging.Logger.manager.loggerDict"}));
     assert!(first(&capture)["advice"].to_string().contains("getLogger()"), "{}", capture.text);
+    let mended = look_at_shared_tables("one_logger");
+    assert!(!mended.summary["findings"].to_string().contains("loggerDict"), "{}", mended.text);
 }
 
 #[test]
@@ -247,6 +249,8 @@ fn one_look_gives_every_cause_that_needs_no_stack_and_two_give_the_growth() {
         let difference = run(memattach().arg("diff").args([&before.path, &after.path]).args(["--format", "json"]));
         let difference: Value = serde_json::from_str(&difference).unwrap();
         assert_eq!(difference["findings"][0]["cause"], expected["cause"], "{leak}: {:#}", difference["findings"]);
+        let advice = difference["findings"][0]["advice"].to_string();
+        assert!(leak != "lost_block" || advice.contains("Record the process while it works"), "{advice}");
     }
 }
 

@@ -45,12 +45,7 @@ pub fn describe(analysis: &Analysis, finding: &Finding) -> FindingText {
     if finding.kind == FindingKind::Oom {
         add_training(analysis, finding, &mut wording);
     }
-    let is_general = [lines::CONTAINER_ADVICE, holders::HELD_ADVICE].contains(&wording.advice.as_str());
-    if let Some(advice) = finding.holder.as_ref().filter(|_| is_general).and_then(remedies::for_function_cache) {
-        wording.advice = advice;
-    }
-    let by_path = |path| remedies::for_notebook(path).or_else(|| remedies::for_loggers(path));
-    if let Some(advice) = finding.holder.as_ref().and_then(|holder| by_path(&holder.path)) {
+    if let Some(advice) = remedies::for_finding(analysis, finding, &wording.advice) {
         wording.advice = advice;
     }
     let message = wording.message

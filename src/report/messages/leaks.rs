@@ -2,7 +2,7 @@
 
 use super::lines::{CONTAINER_ADVICE, SLOWING_REMARK};
 use super::names::{late_start, period};
-use super::{Wording, holders, remedies};
+use super::{Wording, holders};
 use crate::analysis::findings::{Cause, Finding, Leak};
 use crate::analysis::units::{bytes, count, time};
 use crate::analysis::{Analysis, HolderEvidence};
@@ -26,7 +26,7 @@ pub fn describe(analysis: &Analysis, finding: &Finding, leak: &Leak) -> Wording 
         (Cause::Fragmentation, _) => fragmentation(finding, leak),
         (Cause::LostReference, Some(holder)) => lost_references(finding, leak, holder),
         (Cause::HiddenCycle, Some(holder)) => hidden_cycles(finding, holder),
-        (Cause::LostBlock, _) => lost_blocks(finding, leak),
+        (Cause::LostBlock, _) => lost_blocks(analysis, finding, leak),
         (Cause::InterpreterState, Some(holder)) => interpreter_state(finding, holder),
         (Cause::NativeOwner, Some(holder)) => native_owner(finding, leak, holder),
         (_, Some(holder)) if holder.chain_step.is_some() => chain(finding, holder),
@@ -48,13 +48,12 @@ pub fn describe(analysis: &Analysis, finding: &Finding, leak: &Leak) -> Wording 
     let slowing = if finding.rise.is_some_and(|rise| rise.is_slowing) { SLOWING_REMARK } else { "" };
     let guess = if leak.is_line_from_faults { " Page faults suggest that this line makes them." } else { "" };
     let message = format!("{} {}{guess}{start}{slowing}", figures(analysis, finding, leak), explanation.reason);
-    let advice = remedies::for_finding(analysis, finding).map_or(explanation.advice, Into::into);
     let facts = match &finding.holder {
         Some(holder) if holder.origin.is_named() => holders::facts(holder),
         Some(holder) => vec![format!("In all, that is {}.", holders::parts(holder))],
         None => Vec::new(),
     };
-    Wording { headline: Some(headline), message, advice, facts }
+    Wording { headline: Some(headline), message, advice: explanation.advice, facts }
 }
 
 fn standing_state(finding: &Finding) -> &'static str {
@@ -159,15 +158,16 @@ fn hidden_cycles(finding: &Finding, holder: &HolderEvidence) -> Explanation {
     }
 }
 
-fn lost_blocks(finding: &Finding, leak: &Leak) -> Explanation {
+fn lost_blocks(analysis: &Analysis, finding: &Finding, leak: &Leak) -> Explanation {
     let reason =
         "A search for pointers to them, in all memory but the data of large arrays, tensors and strings, found none to \
          nearly all of them.".to_owned();
     let Some(owner) = owner(finding, leak) else {
-        let next = match (finding.site, finding.rise) {
-            (Some(_), _) => "Look for it in what this line calls.",
-            (None, Some(_)) => "Record for longer, so that a sample meets one of these blocks.",
-            (None, None) => RECORD_TO_FIND,
+        let grew_while_recorded = finding.rise.is_some() && analysis.recording.was_recorded();
+        let next = match finding.site {
+            Some(_) => "Look for it in what this line calls.",
+            None if grew_while_recorded => "The samples do not show the call. A longer recording with probes may.",
+            None => RECORD_TO_FIND,
         };
         return Explanation {
             summary: "native code loses blocks".into(),
@@ -265,8 +265,7 @@ fn chain(finding: &Finding, holder: &HolderEvidence) -> Explanation {
 }
 
 fn library_state(finding: &Finding, holder: &HolderEvidence) -> Explanation {
-    let module = holder.chain.first().filter(|_| holder.origin == Origin::Library).map(|link| link.step.clone());
-    let library = finding.package.as_ref().map(ToString::to_string).or(module).unwrap_or("a library".into());
+    let library = finding.package.as_ref().map_or("a library".into(), ToString::to_string);
     let advice = if finding.rise.is_none() {
         "If that is more than its work needs, record the process to see whether it grows.".into()
     } else if finding.package.is_some() {
@@ -284,8 +283,13 @@ fn library_state(finding: &Finding, holder: &HolderEvidence) -> Explanation {
         Some((_, Some(owner))) if *owner != holder.type_name => format!(", inside a {owner}"),
         _ => String::new(),
     };
+    // Without a package, only the pile's place is known, and not who adds to it.
+    let summary = match finding.package {
+        Some(_) => format!("{library} keeps adding to {}", holder.path),
+        None => format!("{}, which is a library's, keeps getting larger", holder.path),
+    };
     Explanation {
-        summary: format!("{library} keeps adding to {}", holder.path),
+        summary,
         reason: format!("They pile up in {}{within}{}.", holders::with_size(holder), holders::others_alike(holder)),
         advice,
     }

@@ -1,41 +1,55 @@
-//! Well-known remedies. They add to a diagnosis, and never make one. `tests/suite/real_leaks.rs` proves each.
+//! Well-known remedies. They add to a diagnosis, and never make one. A test applies each.
 
+use super::holders::HELD_ADVICE;
+use super::lines::CONTAINER_ADVICE;
+use crate::analysis::Analysis;
 use crate::analysis::findings::{Cause, Finding};
-use crate::analysis::{Analysis, HolderEvidence};
 
-struct Remedy {
-    cause: Cause,
-    /// Part of the name of a frame in the finding's stack, or of its holder's path.
-    signs: &'static [&'static str],
-    advice: &'static str,
+/// What a remedy is chosen by.
+struct Case<'a> {
+    analysis: &'a Analysis<'a>,
+    finding: &'a Finding,
+    /// Its own advice would fit any data.
+    has_general_advice: bool,
 }
 
-const REMEDIES: [Remedy; 2] = [
-    Remedy {
-        cause: Cause::Fragmentation,
-        signs: &["dnnl", "ideep::", "mkldnn"],
-        advice: "oneDNN caches a kernel for each input shape. Pad inputs to a few shapes, or start the job with \
-            ONEDNN_PRIMITIVE_CACHE_CAPACITY=1 and LRU_CACHE_CAPACITY=1.",
-    },
-    Remedy {
-        cause: Cause::LibraryState,
-        signs: &["Gcf.figs"],
-        advice: "pyplot keeps every figure until it is closed. Call plt.close(figure) when you are done with one.",
-    },
-];
+/// The first that applies is taken.
+const REMEDIES: [fn(&Case) -> Option<String>; 5] =
+    [for_notebook, for_loggers, for_function_cache, for_figures, for_onednn];
 
-pub fn for_finding(analysis: &Analysis, finding: &Finding) -> Option<&'static str> {
-    let frames = analysis.frames_of(finding);
-    let names = frames.iter().map(|&frame| &analysis.recording.frames[frame as usize].name);
-    let texts: Vec<&String> = names.chain(finding.holder.as_ref().map(|holder| &holder.path)).collect();
-    let applies = |remedy: &&Remedy| {
-        remedy.cause == finding.cause && remedy.signs.iter().any(|sign| texts.iter().any(|text| text.contains(sign)))
-    };
-    REMEDIES.iter().find(applies).map(|remedy| remedy.advice)
+/// Better advice than the finding's own, if there is any.
+pub fn for_finding(analysis: &Analysis, finding: &Finding, own_advice: &str) -> Option<String> {
+    let case = Case { analysis, finding, has_general_advice: [CONTAINER_ADVICE, HELD_ADVICE].contains(&own_advice) };
+    REMEDIES.iter().find_map(|remedy| remedy(&case))
 }
 
-/// For what is in the cache of a decorated function. `tests/suite/findings.rs` proves it.
-pub fn for_function_cache(holder: &HolderEvidence) -> Option<String> {
+impl Case<'_> {
+    /// Whether the finding has this cause, and one of `signs` in its holder's path or in the name of a frame.
+    fn shows(&self, cause: Cause, signs: &[&str]) -> bool {
+        let frames = self.analysis.frames_of(self.finding);
+        let names = frames.iter().map(|&frame| &self.analysis.recording.frames[frame as usize].name);
+        let mut texts = names.chain(self.finding.holder.as_ref().map(|holder| &holder.path));
+        self.finding.cause == cause && texts.any(|text| signs.iter().any(|sign| text.contains(sign)))
+    }
+}
+
+fn for_onednn(case: &Case) -> Option<String> {
+    case.shows(Cause::Fragmentation, &["dnnl", "ideep::", "mkldnn"]).then(|| {
+        "oneDNN caches a kernel for each input shape. Pad inputs to a few shapes, or start the job with \
+         ONEDNN_PRIMITIVE_CACHE_CAPACITY=1 and LRU_CACHE_CAPACITY=1."
+            .into()
+    })
+}
+
+fn for_figures(case: &Case) -> Option<String> {
+    case.shows(Cause::LibraryState, &["Gcf.figs"]).then(|| {
+        "pyplot keeps every figure until it is closed. Call plt.close(figure) when you are done with one.".into()
+    })
+}
+
+/// For what is in the cache of a decorated function.
+fn for_function_cache(case: &Case) -> Option<String> {
+    let holder = case.finding.holder.as_ref().filter(|_| case.has_general_advice)?;
     let wrapper = holder.chain.iter().rposition(|link| link.type_name.ends_with("_lru_cache_wrapper"))?;
     let (to_function, below) = holder.chain.split_at(wrapper + 1);
     // The cache is in fields that have no name, and the function's attributes are not.
@@ -49,16 +63,18 @@ pub fn for_function_cache(holder: &HolderEvidence) -> Option<String> {
     })
 }
 
-pub fn for_loggers(path: &str) -> Option<String> {
-    path.ends_with(".manager.loggerDict").then(|| {
+fn for_loggers(case: &Case) -> Option<String> {
+    let [.., owner, table] = case.finding.holder.as_ref()?.chain.as_slice() else { return None };
+    (owner.type_name.ends_with("Manager") && table.step == ".loggerDict").then(|| {
         "logging keeps every logger for ever, with its handlers. Use a fixed name in getLogger(), and put what varies \
          into the message or a LoggerAdapter."
             .into()
     })
 }
 
-/// For what IPython keeps by itself, by the path of its holder. `tests/suite/notebooks.rs` proves each.
-pub fn for_notebook(path: &str) -> Option<String> {
+/// For what IPython keeps by itself, by the path of its holder.
+fn for_notebook(case: &Case) -> Option<String> {
+    let path = &case.finding.holder.as_ref()?.path;
     if path.starts_with("sys.last_traceback") {
         return Some(
             "The notebook keeps the last error for %debug, with the variables of every call that led to it. Run a cell \
