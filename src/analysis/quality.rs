@@ -8,7 +8,9 @@ pub struct Quality {
     pub elapsed_ms: u64,
     pub samples: u64,
     pub lost: u64,
-    /// All threads' waits and stops, as a share of the recording's length.
+    /// All threads' waits and stops. Those at the start and for the closing account lie outside `elapsed_ms`.
+    pub paused_ns: u64,
+    /// The same as a share of the recording's length.
     pub overhead: f64,
     /// The share of sampled bytes whose stack reaches its thread's start.
     pub whole_stacks: f64,
@@ -45,6 +47,7 @@ impl Quality {
             elapsed_ms,
             samples: sum(|process| process.progress.samples),
             lost: sum(|process| process.progress.lost),
+            paused_ns,
             overhead: paused_ns as f64 / 1e6 / sum(|process| process.progress.elapsed_ms).max(1) as f64,
             whole_stacks: if all > 0.0 { whole / all } else { 1.0 },
             longest_pause_ns,

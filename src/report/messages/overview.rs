@@ -81,9 +81,9 @@ pub fn small_print(analysis: &Analysis) -> String {
         omitted => format!(" Small processes left out: {}.", count(omitted)),
     };
     format!(
-        "{cover}.{omitted} {} samples in {} kept threads waiting for {:.2}% of that time. ± is a 95% range.",
+        "{cover}.{omitted} {} samples in {}, and the stops, made threads wait {} ms in all. ± is a 95% range.",
         count(quality.samples),
         time(quality.elapsed_ms),
-        100.0 * quality.overhead
+        count(quality.paused_ns.div_ceil(1_000_000))
     )
 }
