@@ -1,7 +1,7 @@
 //! What each frame is called in a picture, whose code it is, and whether it is mere plumbing.
 
 use super::names::{cython_name, file_name, project_path, without_lists};
-use crate::recording::{Frame, FrameKind, Holder, Origin, Recording, is_installed, is_libc};
+use crate::recording::{Frame, FrameKind, Holder, Origin, Recording, command_name, is_installed, is_libc};
 use rustc_hash::FxHashSet;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -160,7 +160,7 @@ pub fn of_frames(recording: &Recording, frames: &[Frame]) -> Vec<Label> {
 
 /// The commands that installers write for a package, such as `bin/pytest`. They only import a function and call it.
 fn launchers(frames: &[Frame]) -> FxHashSet<&str> {
-    let is_command = |file: &&str| file.rsplit('/').nth(1) == Some("bin") && !file.ends_with(".py");
+    let is_command = |file: &&str| command_name(file).is_some();
     let in_commands = || frames.iter().filter_map(|frame| Some((frame.file.as_deref().filter(is_command)?, frame)));
     let starts_with = |frame: &Frame, start: &str| {
         frame.name == "<module>" && frame.source.as_ref().is_some_and(|line| line.starts_with(start))

@@ -42,7 +42,7 @@ pub use memory_history::*;
 pub use model::*;
 pub use moments::*;
 pub use package::Package;
-pub use paths::{is_installed, is_libc, is_system_library, library_path};
+pub use paths::{command_name, is_installed, is_libc, is_system_library, library_path};
 pub use process::*;
 pub use provenance::*;
 pub use sections::*;

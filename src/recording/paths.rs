@@ -13,6 +13,12 @@ pub fn library_path(path: &str) -> Option<&str> {
     after("/site-packages/").or_else(|| after("/dist-packages/")).or_else(in_standard_library).or(frozen)
 }
 
+/// The name of a script that is installed as a command, such as `env/bin/pytest`.
+pub fn command_name(path: &str) -> Option<&str> {
+    let (folder, name) = path.rsplit_once('/')?;
+    (folder.rsplit('/').next() == Some("bin") && !name.ends_with(".py")).then_some(name)
+}
+
 pub fn is_installed(path: &str) -> bool {
     SYSTEM_FOLDERS.iter().any(|folder| path.starts_with(folder))
         || path.contains("/.cargo/registry/")

@@ -7,6 +7,7 @@ use super::device::{Device, DeviceIndex, DeviceUpdate};
 use super::history::{Band, Interval, Split};
 use super::memory_history::{MemoryHistory, Step};
 use super::moments::{Event, Limit, ThreadStack, Trigger};
+use super::paths::command_name;
 use super::provenance::{MappedModule, Provenance};
 use super::sections::Sections;
 use super::series::Series;
@@ -164,6 +165,11 @@ impl Identity {
     fn python_program(&self) -> Option<&str> {
         self.python.as_ref()?;
         let arguments = self.command.get(1..)?;
+        // A package's command, such as `bin/mypy`, may be given Python files of its own to work on.
+        let command = arguments.iter().find(|word| !word.starts_with('-')).and_then(|path| command_name(path));
+        if command.is_some() && self.command[0].rsplit('/').next()?.starts_with("python") {
+            return command;
+        }
         let before_script = arguments.iter().take_while(|word| !word.ends_with(".py"));
         if let Some(module) = before_script.skip_while(|word| *word != "-m").nth(1) {
             return Some(module);
@@ -357,6 +363,18 @@ impl Process {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_python_program_is_named_after_what_it_runs() {
+        let title = |command: &str| {
+            let command = command.split(' ').map(Into::into).collect();
+            Identity { name: "python3".into(), command, python: Some(Default::default()), ..Identity::default() }
+                .title()
+        };
+        assert_eq!(title("/env/bin/python3 -s /env/bin/mypy app.py"), "mypy");
+        assert_eq!(title("python3 -u bin/train.py bin/tool"), "train.py");
+        assert_eq!(title("python3 -m pytest test_app.py"), "pytest");
+    }
 
     #[test]
     fn snapshots_are_thinned_evenly_and_keep_both_ends() {
