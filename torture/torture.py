@@ -181,7 +181,7 @@ class Torture:
                 assert victim.fingerprint() == before
                 strays, left = strays + victim.check(), left - 10
         assert left_planted > 0, "every kill came before the victim was touched"
-        return f"{self.options.kills} kills, {left_planted} with probes in place; epoll_wait returned EINTR {strays} times"
+        return f"{self.options.kills} kills, {left_planted} left probes; epoll_wait returned EINTR {strays} times"
 
     def stepwise_kills(self) -> str:
         strays, survivals, killer = 0, 0, str(self.scratch / "die_at_step")

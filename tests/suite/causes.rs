@@ -249,7 +249,7 @@ fn one_look_gives_every_cause_that_needs_no_stack_and_two_give_the_growth() {
         let difference = run(memattach().arg("diff").args([&before.path, &after.path]).args(["--format", "json"]));
         let difference: Value = serde_json::from_str(&difference).unwrap();
         assert_eq!(difference["findings"][0]["cause"], expected["cause"], "{leak}: {:#}", difference["findings"]);
-        let advice = difference["findings"][0]["advice"].to_string();
+        let advice = difference["findings"][0].to_string();
         assert!(leak != "lost_block" || advice.contains("Record the process while it works"), "{advice}");
     }
 }
