@@ -161,13 +161,21 @@ impl Model {
         self.parameters.iter().map(|it| (it.data.place, it.data.storage_bytes)).collect()
     }
 
+    /// Each storage counts once. Two may seem to be in one place, since FSDP frees a layer's parameters and allocates the
+    /// next layer's there while we read.
+    fn parameter_bytes(&self, device: Option<DeviceIndex>) -> u64 {
+        let on_device = self.parameters.iter().map(|it| it.data).filter(|data| data.place.0 == device);
+        let storages: FxHashMap<u64, u64> = on_device.map(|data| (data.storage, data.storage_bytes)).collect();
+        storages.into_values().fold(0, u64::saturating_add)
+    }
+
     /// What it has on one device, with these activations in their layers. They come in the order of their making.
     pub fn training(&self, device: Option<DeviceIndex>, activations: impl IntoIterator<Item = (u32, u64)>) -> Training {
         let sum = |storages: &FxHashMap<Place, u64>| {
             storages.iter().filter(|(place, _)| place.0 == device).fold(0u64, |sum, (_, it)| sum.saturating_add(*it))
         };
         let peak = Purposes {
-            parameters: sum(&self.parameter_storages()),
+            parameters: self.parameter_bytes(device),
             gradients: sum(&self.gradients),
             optimizer: sum(&self.optimizer_state),
             ..Purposes::default()
@@ -220,4 +228,20 @@ fn without_empty(layers: Vec<Layer>) -> Vec<Layer> {
         }
     }
     kept
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn views_share_a_storage_but_storages_that_were_seen_in_one_place_do_not() {
+        let bytes_in = |storages: [u64; 2]| {
+            let data = |storage| TensorData { place: (None, 0x1000), storage, storage_bytes: 100, bytes: 100 };
+            let parameters = storages.map(|storage| Parameter { data: data(storage), layer: 0, tensor: 0 }).into();
+            Model { parameters, layers: vec![Layer::default()], ..Model::default() }.training(None, []).peak.parameters
+        };
+        assert_eq!(bytes_in([8, 8]), 100);
+        assert_eq!(bytes_in([8, 16]), 200);
+    }
 }

@@ -15,6 +15,8 @@ pub type Place = (Option<DeviceIndex>, u64);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TensorData {
     pub place: Place,
+    /// The address of its `StorageImpl`.
+    pub storage: u64,
     pub storage_bytes: u64,
     /// Less than that for a view.
     pub bytes: u64,
@@ -28,7 +30,7 @@ impl TensorData {
         let storage = TensorStorage::read(memory, tensor.storage).filter(|storage| storage.data != 0)?;
         let device = if storage.is_on_host() { None } else { Some(storage.cuda_device()?) };
         let bytes = tensor.bytes().min(storage.bytes);
-        Some(Self { place: (device, storage.data), storage_bytes: storage.bytes, bytes })
+        Some(Self { place: (device, storage.data), storage: tensor.storage, storage_bytes: storage.bytes, bytes })
     }
 }
 
