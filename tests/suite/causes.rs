@@ -198,6 +198,16 @@ fn the_unused_end_of_a_compiled_pattern_holds_nothing() {
 
 #[test]
 #[ignore = "needs scripts/test"]
+fn a_stray_word_does_not_take_a_native_chain_from_the_object_that_owns_it() {
+    let mut program = Program::python(python("3.12"), "orders.py");
+    program.order("in_native_chain()");
+    let capture = inspect(&program, &[]);
+    let bytes = capture.entry("holders", "path", "__main__.owner")["bytes"].as_f64().unwrap();
+    assert_within(0.01, bytes, f64::from(32 << 20), &capture.text);
+}
+
+#[test]
+#[ignore = "needs scripts/test"]
 fn a_chain_is_folded() {
     let capture =
         diagnose(&python("3.12"), "chain", json!({"holder": "__main__.head", "type": "Node", "count": STEPS}));

@@ -111,8 +111,11 @@ pub fn add(
     tree.spread_new(|_, _, to| is_native(to));
     replace_buffers(tree);
     tree.spread(EdgeRank::Doubtful);
-    tree.spread_through_interior_pointers();
-    new_blocks.follow(tree, EdgeRank::Doubtful);
+    // A word of a native block may lead into a long chain by chance, so the objects' own pointers get there first.
+    for most in [EdgeRank::Owned, EdgeRank::Doubtful] {
+        tree.spread_through_interior_pointers(most);
+        new_blocks.follow(tree, EdgeRank::Doubtful);
+    }
 
     let calls = tree.add_group("[native calls in progress]".into(), Origin::Native, true);
     // Stacks are full of stale words, so only their exact pointers count.

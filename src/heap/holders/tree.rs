@@ -90,7 +90,8 @@ pub struct HolderTree<'g, 'a> {
     expanded: usize,
     /// Edges whose rank was too low when they were met.
     deferred: Vec<(BlockId, BlockId)>,
-    follows_interior_pointers: bool,
+    /// The worst rank of the pointers into the middle of a block that are followed, if any are.
+    interior_rank: Option<EdgeRank>,
 }
 
 impl<'g, 'a> HolderTree<'g, 'a> {
@@ -108,7 +109,7 @@ impl<'g, 'a> HolderTree<'g, 'a> {
             order: Vec::with_capacity(count),
             expanded: 0,
             deferred: Vec::new(),
-            follows_interior_pointers: false,
+            interior_rank: None,
         }
     }
 
@@ -258,11 +259,11 @@ impl<'g, 'a> HolderTree<'g, 'a> {
         self.spread_new(allows);
     }
 
-    /// Claims all that any pointer leads to, even into the middle of a block. Later spreads follow those too.
-    pub fn spread_through_interior_pointers(&mut self) {
-        self.follows_interior_pointers = true;
+    /// Also follows pointers into the middle of a block, up to this rank. Later spreads follow those too.
+    pub fn spread_through_interior_pointers(&mut self, most: EdgeRank) {
+        self.interior_rank = Some(most);
         for &(from, to) in self.graph.cancellation.cut(&self.graph.loose.interior) {
-            if self.parent(from).is_some() && self.is_unclaimed(to) {
+            if self.parent(from).is_some() && self.is_unclaimed(to) && self.rank(from, to) <= most {
                 self.adopt(from, to);
             }
         }
@@ -279,9 +280,11 @@ impl<'g, 'a> HolderTree<'g, 'a> {
             for &to in graph.cancellation.cut(graph.edges(from)) {
                 self.follow(from, to, allows);
             }
-            if self.follows_interior_pointers {
+            if let Some(most) = self.interior_rank {
                 for to in graph.interior_edges(from) {
-                    self.follow(from, to, allows);
+                    if self.rank(from, to) <= most {
+                        self.follow(from, to, allows);
+                    }
                 }
             }
         }
