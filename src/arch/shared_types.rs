@@ -45,6 +45,8 @@ pub enum Store {
     Initialises,
     Sets(u32),
     Adds(i32),
+    /// A vector store with a mask, as in `memset`. On some processors it traps even if the mask leaves the word out.
+    Masked,
     Unknown,
 }
 

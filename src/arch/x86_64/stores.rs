@@ -17,6 +17,9 @@ pub fn last_store(code: &[u8], registers: &[u64; PERF_REGISTER_COUNT]) -> Store 
     if instruction.op0_kind() != OpKind::Memory {
         return Store::Unknown;
     }
+    if instruction.has_op_mask() {
+        return Store::Masked;
+    }
     let source = match instruction.op1_kind() {
         OpKind::Register => value_of(instruction.op1_register(), registers),
         _ => instruction.try_immediate(1).ok(),
@@ -67,6 +70,7 @@ mod tests {
             (&[0x44, 0x89, 0x07], Store::Sets(109)),         // mov [rdi], r8d
             (&[0x48, 0xc7, 0x00, 1, 0, 0, 0], Store::Initialises), // mov qword [rax], 1
             (&[0x0f, 0x11, 0x00], Store::Unknown),           // movups [rax], xmm0
+            (&[0x62, 0xe1, 0x7f, 0x49, 0x7f, 0x00], Store::Masked), // vmovdqu8 [rax]{k1}, zmm16
         ] {
             // The code starts in the middle of an instruction.
             let before = [0x89, 0xe5, 0x48, 0x8b, 0x43, 0x08, 0x48, 0x85, 0xc0];

@@ -262,6 +262,7 @@ impl<P: ProcessView> Aggregator<P> {
                     }
                 }
             }
+            Event::WatchpointReleased(id) => self.references.note_release(id),
             Event::Freed { id, remains } => {
                 self.references.forget(id);
                 self.steps.note_free(id);

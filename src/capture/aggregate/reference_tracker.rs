@@ -5,7 +5,7 @@ use crate::arch::Store;
 use crate::capture::sample::events::BlockId;
 use crate::heap::WatchedObject;
 use crate::recording::StackId;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 /// No single write changes a count by more.
 const LARGEST_STEP: i64 = 64;
@@ -14,6 +14,8 @@ const LARGEST_STEP: i64 = 64;
 pub struct ReferenceTracker {
     /// The references to each object that have not been released, oldest first. `None` once a change was not understood.
     by_object: FxHashMap<BlockId, Option<Vec<Reference>>>,
+    /// Those of them that still have a watchpoint.
+    watched: FxHashSet<BlockId>,
 }
 
 #[derive(Clone, Copy)]
@@ -26,6 +28,7 @@ struct Reference {
 
 impl ReferenceTracker {
     pub fn note(&mut self, object: BlockId, store: Store, stack: Option<UnwoundStack>) {
+        self.watched.insert(object);
         let entry = self.by_object.entry(object).or_insert(Some(Vec::new()));
         if store == Store::Initialises {
             *entry = Some(Vec::new());
@@ -42,6 +45,8 @@ impl ReferenceTracker {
             Store::Unknown => i64::MAX,
             Store::Sets(count) => i64::from(count) - references.len() as i64,
             Store::Initialises => 1,
+            // It was for a neighbour, or has cleared a new block whose count is set later.
+            Store::Masked => return,
             Store::Adds(step) => step.into(),
         };
         let Some(stack) = stack.filter(|_| step.abs() <= LARGEST_STEP && references.len() as i64 + step >= 0) else {
@@ -59,10 +64,17 @@ impl ReferenceTracker {
 
     pub fn forget(&mut self, object: BlockId) {
         self.by_object.remove(&object);
+        self.watched.remove(&object);
     }
 
+    pub fn note_release(&mut self, object: BlockId) {
+        self.watched.remove(&object);
+    }
+
+    /// Only an object that is still watched counts. Any other was of the wrong type, or may have been given back since.
     pub fn has_extensions_reference(&self) -> bool {
-        self.by_object.values().flatten().flatten().any(|reference| reference.actor.is_some())
+        let references = self.watched.iter().filter_map(|object| self.by_object.get(object)?.as_ref());
+        references.flatten().any(|reference| reference.actor.is_some())
     }
 
     /// Each object with its count, and the stack that took a reference which stays: an extension's, if one did.
@@ -91,6 +103,10 @@ mod tests {
     /// Each change is made by a function of an extension, or by Python where that is 0. The result is the count, and the
     /// number of the change whose reference stays.
     fn outcome(changes: &[(u64, Store)]) -> Option<(u64, StackId)> {
+        tracker_after(changes).unreleased().map(|(_, object)| (object.count, object.taker)).next()
+    }
+
+    fn tracker_after(changes: &[(u64, Store)]) -> ReferenceTracker {
         let mut tracker = ReferenceTracker::default();
         for (&(function, store), id) in changes.iter().zip(0..) {
             let actor = (function != 0).then_some(Actor { module: function as u32 / 10, function });
@@ -106,12 +122,21 @@ mod tests {
                 }),
             );
         }
-        tracker.unreleased().map(|(_, object)| (object.count, object.taker)).next()
+        tracker
+    }
+
+    #[test]
+    fn a_block_that_is_no_longer_watched_does_not_end_the_search() {
+        let mut tracker = tracker_after(&[(10, Store::Initialises)]);
+        assert!(tracker.has_extensions_reference());
+        tracker.note_release(1);
+        assert!(!tracker.has_extensions_reference());
+        assert_eq!(tracker.unreleased().count(), 1);
     }
 
     #[test]
     fn the_reference_that_stays_is_the_one_that_nobody_released() {
-        use Store::{Adds, Sets, Unknown};
+        use Store::{Adds, Masked, Sets, Unknown};
         // One extension makes an object for Python, and another takes a reference that it keeps.
         assert_eq!(outcome(&[(10, Sets(1)), (0, Adds(1)), (20, Adds(1)), (0, Adds(-1)), (0, Adds(-1))]), Some((1, 2)));
         // The second releases its own, and nobody the first.
@@ -119,6 +144,7 @@ mod tests {
         // An object dies, and its block is used again from a free list.
         assert_eq!(outcome(&[(10, Sets(1)), (0, Adds(-1)), (20, Sets(1))]), Some((1, 2)));
         assert_eq!(outcome(&[(10, Sets(1)), (20, Unknown), (20, Adds(1))]), None);
+        assert_eq!(outcome(&[(10, Masked), (0, Sets(1)), (10, Masked), (20, Adds(1))]), Some((2, 3)));
         assert_eq!(outcome(&[(10, Unknown), (20, Adds(1)), (20, Adds(-1))]), Some((1, 0)));
         assert_eq!(outcome(&[(10, Adds(-1)), (20, Sets(1))]), None);
         assert_eq!(outcome(&[(10, Adds(-1)), (20, Store::Initialises)]), Some((1, 1)));

@@ -97,6 +97,8 @@ pub enum Event<S> {
         id: BlockId,
         remains: Vec<(BlockId, Range<u64>)>,
     },
+    /// A block's reference count is no longer watched.
+    WatchpointReleased(BlockId),
     /// The kernel's figure for copied pages has changed.
     Copied(Copied),
     Device(Vec<DeviceEvent>),

@@ -1,6 +1,7 @@
 //! Looks at every new block of some sizes for a moment, to meet those that will be lost. They may be so tiny a share
 //! of the bytes that ordinary sampling never does.
 
+use super::batch_builder::BatchBuilder;
 use super::burst::Burst;
 use super::watchpoints::Watchpoints;
 use crate::capture::state::SessionState;
@@ -30,12 +31,12 @@ impl<'a> LossSearch<'a> {
         Self { state, burst, suspects: Vec::new(), rounds: 0, round_began: Instant::now() }
     }
 
-    pub fn begin(&mut self, suspects: Vec<RootLayout>, watchpoints: &mut Watchpoints) {
+    pub fn begin(&mut self, batches: &mut BatchBuilder, suspects: Vec<RootLayout>, watchpoints: &mut Watchpoints) {
         self.suspects = suspects;
-        self.begin_round(watchpoints);
+        self.begin_round(batches, watchpoints);
     }
 
-    fn begin_round(&mut self, watchpoints: &mut Watchpoints) {
+    fn begin_round(&mut self, batches: &mut BatchBuilder, watchpoints: &mut Watchpoints) {
         let (objects, native): (Vec<_>, Vec<_>) = self.suspects.iter().partition(|it| it.is_of_objects());
         let is_wanted = |stream: &SampleStream| {
             (stream.is_of_small_objects() && !objects.is_empty())
@@ -43,7 +44,7 @@ impl<'a> LossSearch<'a> {
         };
         self.burst.start(self.state, SampleStream::all().filter(is_wanted));
         if !self.state.has_extensions_reference.load(Relaxed) {
-            watchpoints.release_all();
+            watchpoints.release_all(batches);
         }
         watchpoints.look_for(objects);
         self.rounds += 1;
@@ -61,7 +62,7 @@ impl<'a> LossSearch<'a> {
     }
 
     /// Returns whether the waits of this tick were the search's.
-    pub fn end_tick(&mut self, waited: Duration, watchpoints: &mut Watchpoints) -> bool {
+    pub fn end_tick(&mut self, batches: &mut BatchBuilder, waited: Duration, watchpoints: &mut Watchpoints) -> bool {
         let had_reports = self.burst.end_tick(waited);
         let lacks_evidence = |suspect: &RootLayout| match suspect.is_of_objects() {
             true => watchpoints.is_available() && !self.state.has_extensions_reference.load(Relaxed),
@@ -71,7 +72,7 @@ impl<'a> LossSearch<'a> {
             && self.round_began.elapsed() > ROUND_LENGTH
             && self.suspects.iter().any(lacks_evidence)
         {
-            self.begin_round(watchpoints);
+            self.begin_round(batches, watchpoints);
         }
         had_reports
     }

@@ -4,7 +4,7 @@
 //! then tells whether it was lost too.
 
 use super::batch_builder::{BatchBuilder, ThreadContext};
-use super::events::{BlockId, Origin};
+use super::events::{BlockId, Event, Origin};
 use crate::arch::{CODE_BEFORE_STORE, last_store};
 use crate::capture::state::SessionState;
 use crate::recording::RootLayout;
@@ -90,14 +90,16 @@ impl<'a> Watchpoints<'a> {
     }
 
     /// Makes room for other objects. What has been seen of these is kept.
-    pub fn release_all(&mut self) {
-        self.slots.iter_mut().for_each(Slot::release);
+    pub fn release_all(&mut self, batches: &mut BatchBuilder) {
+        for slot in &mut self.slots {
+            slot.release(batches);
+        }
     }
 
     /// Is told of each allocation that a probe reports, by when the earlier ones have become objects.
     pub fn note_allocation(&mut self, batches: &mut BatchBuilder) {
         if self.has_objects() {
-            self.release_innocents();
+            self.release_innocents(batches);
             self.read_hits(batches);
         }
     }
@@ -148,7 +150,7 @@ impl<'a> Watchpoints<'a> {
     }
 
     /// Lets go of what has turned out to be of another type. A dead object may come back from a free list.
-    fn release_innocents(&mut self) {
+    fn release_innocents(&mut self, batches: &mut BatchBuilder) {
         let loaded = self.state.loaded();
         let Some(python) = &loaded.python else { return };
         let process = &self.state.target.process;
@@ -157,16 +159,16 @@ impl<'a> Watchpoints<'a> {
             object.age = object.age.saturating_add(1);
             let type_address = || process.peek(object.address, python.layout.object_type);
             if object.age == SAMPLES_UNTIL_SET_UP && type_address() != object.type_address {
-                slot.release();
+                slot.release(batches);
             } else if object.age == SAMPLES_UNTIL_SET_UP {
                 log::debug!("block {} has a watchpoint on its reference count", object.id);
             }
         }
     }
 
-    pub fn note_free(&mut self, id: BlockId) {
+    pub fn note_free(&mut self, batches: &mut BatchBuilder, id: BlockId) {
         if let Some(slot) = self.slots.iter_mut().find(|slot| slot.object.as_ref().is_some_and(|it| it.id == id)) {
-            slot.release();
+            slot.release(batches);
         }
     }
 
@@ -192,7 +194,7 @@ impl<'a> Watchpoints<'a> {
                 batches.progress.waited_ns += began.elapsed().as_nanos() as u64;
                 object.hits += 1;
                 if object.hits >= MOST_HITS_FOR_ONE {
-                    slot.release();
+                    slot.release(batches);
                 }
             }
         }
@@ -200,8 +202,10 @@ impl<'a> Watchpoints<'a> {
 }
 
 impl Slot {
-    fn release(&mut self) {
+    fn release(&mut self, batches: &mut BatchBuilder) {
         self.watchpoint.disable();
-        self.object = None;
+        if let Some(object) = self.object.take() {
+            batches.note(Event::WatchpointReleased(object.id));
+        }
     }
 }

@@ -95,7 +95,7 @@ impl Sampler<'_> {
     pub(super) fn note_free(&mut self, note: SampledBlock, remains: Vec<(BlockId, Range<u64>)>) {
         let kept: u64 = remains.iter().map(|(_, range)| range.end - range.start).sum();
         self.intervals.freed(note.stream, note.scale * (note.size - kept) as f64);
-        self.watchpoints.note_free(note.id);
+        self.watchpoints.note_free(&mut self.batches, note.id);
         self.batches.note(Event::Freed { id: note.id, remains });
     }
 }

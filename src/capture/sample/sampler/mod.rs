@@ -111,7 +111,7 @@ impl<'a> Sampler<'a> {
 
     pub fn look_for_lost(&mut self, suspects: Vec<RootLayout>) {
         self.queueing.close();
-        self.losses.begin(suspects, &mut self.watchpoints);
+        self.losses.begin(&mut self.batches, suspects, &mut self.watchpoints);
     }
 
     pub fn read_hits(&mut self) {

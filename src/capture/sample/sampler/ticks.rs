@@ -29,8 +29,8 @@ impl Sampler<'_> {
         self.waited_in_probes += waited;
         let seconds = (now - self.last_tick).as_secs_f64();
         let for_devices = self.devices.end_tick(&mut self.batches, &self.steps, seconds);
-        let had_burst =
-            self.losses.end_tick(waited, &mut self.watchpoints) | self.steps.end_tick(&mut self.batches, waited);
+        let had_burst = self.losses.end_tick(&mut self.batches, waited, &mut self.watchpoints)
+            | self.steps.end_tick(&mut self.batches, waited);
         let for_queue = channel.spent_on_queueing().saturating_sub(self.spent_on_queueing);
         self.spent_on_queueing += for_queue;
         let for_samples = if had_burst { 0.0 } else { waited.saturating_sub(for_queue).as_secs_f64() - for_devices };
